@@ -1,0 +1,21 @@
+"""The unit that data hands to an engine."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One tokenised sequence. `supervised[i]` says that token i is predicted, so `supervised[0]` is False."""
+
+    token_ids: NDArray[np.integer]
+    supervised: NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def num_supervised(self) -> int:
+        return int(self.supervised.sum())

@@ -1,0 +1,14 @@
+"""The error for mistakes that the user can mend."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """A mistake in a recipe, data file, adapter or layout. The message names the cause and the fix."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to an error, naming the choices nearest to `word`; empty if none is near."""
+    nearest = get_close_matches(word, sorted(set(choices)), n=3, cutoff=0.6)
+    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""

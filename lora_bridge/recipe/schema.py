@@ -1,0 +1,115 @@
+"""The keys of a recipe, with their types and defaults. No torch."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from lora_bridge.spec import Backend, ExpertMode, LoraSpec
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ModelSection(Section):
+    path: str
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+
+class LoraSection(Section):
+    rank: PositiveInt = 32
+    alpha: PositiveFloat = 32.0
+    dropout: Fraction = 0.0
+    targets: list[str] = ["all-linear"]
+    exclude: list[str] = []
+    experts: ExpertMode = "per_expert"
+    expert_rank: PositiveInt | Literal["top_k"] | None = None
+    rslora: bool = False
+    b_lr_ratio: PositiveFloat = 1.0
+    backend: Backend = "auto"
+    init_from: str | None = None
+
+
+class ColumnsSection(Section):
+    messages: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    text: str | None = None
+    label: str | None = None
+
+
+class DataSection(Section):
+    path: str
+    subset: str | None = None
+    split: str = "train"
+    eval_path: str | None = None
+    eval_split: str | None = None
+    eval_rows: PositiveInt | None = None
+    columns: ColumnsSection = ColumnsSection()
+    system_prompt: str | None = None
+    chat_template: str | None = None
+    template_args: dict[str, Any] = {}
+    max_length: PositiveInt = 2048
+    too_long: Literal["skip", "truncate", "error"] = "skip"
+    shuffle: bool = True
+
+
+class TrainSection(Section):
+    steps: PositiveInt = 100
+    batch_size: PositiveInt = 32
+    micro_batch_size: PositiveInt = 1
+    lr: NonNegativeFloat = 1e-4
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    min_lr: NonNegativeFloat = 0.0
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat | None = 1.0
+    recompute: bool | Literal["selective"] = False
+    seed: NonNegativeInt = 0
+    eval_every: PositiveInt | None = None
+    save_every: PositiveInt = 50
+
+
+class ParallelSection(Section):
+    tp: PositiveInt = 1
+    pp: PositiveInt = 1
+    cp: PositiveInt = 1
+    ep: PositiveInt = 1
+    etp: PositiveInt = 1
+    vpp: PositiveInt = 1
+    sequence_parallel: bool = True
+
+
+class MegatronSection(Section):
+    distributed_optimizer: bool = True
+    overlap_grad_reduce: bool = False
+    overlap_param_gather: bool = False
+    provider: dict[str, Any] = {}
+
+
+class LogSection(Section):
+    tensorboard: bool = False
+    wandb_project: str | None = None
+    sample_answer: bool = False
+
+
+class Recipe(Section):
+    task: Literal["sft"] = "sft"
+    engine: Literal["auto", "transformers", "megatron"] = "auto"
+    output_dir: str
+    model: ModelSection
+    lora: LoraSection = LoraSection()
+    data: DataSection
+    train: TrainSection = TrainSection()
+    parallel: ParallelSection = ParallelSection()
+    megatron: MegatronSection = MegatronSection()
+    log: LogSection = LogSection()
+
+    def lora_spec(self) -> LoraSpec:
+        return LoraSpec(**self.lora.model_dump(exclude={"b_lr_ratio", "init_from"}), seed=self.train.seed)

@@ -1,0 +1,218 @@
+"""What to adapt and how: `LoraSpec`, and its resolution against a model's projections. No torch."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal, get_args
+
+from lora_bridge.errors import UserError, did_you_mean
+
+Role = Literal["attention", "mlp", "experts", "router"]
+ExpertMode = Literal["per_expert", "shared", "shared_outer"]
+Backend = Literal["auto", "torch", "te", "loop"]
+
+_MEGATRON_NAMES = {
+    "q_proj": ("linear_qkv", "linear_q"),
+    "k_proj": ("linear_qkv", "linear_k"),
+    "v_proj": ("linear_qkv", "linear_v"),
+    "qkv_proj": ("linear_qkv",),
+    "o_proj": ("linear_proj",),
+    "gate_proj": ("linear_fc1", "linear_fc1_gate"),
+    "up_proj": ("linear_fc1", "linear_fc1_up"),
+    "gate_up_proj": ("linear_fc1",),
+    "down_proj": ("linear_fc2",),
+}
+_FUSED_HALVES = ("gate_proj", "up_proj")
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One adaptable matrix, or stack of expert matrices, under its Hugging Face name and unsharded."""
+
+    name: str
+    role: Role
+    in_features: int
+    out_features: int
+    num_experts: int = 0
+    top_k: int = 0
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
+
+
+@dataclass(frozen=True)
+class FactorPlan:
+    """The adapter of one projection. A shared factor is one matrix that serves every expert."""
+
+    rank: int
+    scale: float
+    dropout: float = 0.0
+    shared_a: bool = False
+    shared_b: bool = False
+
+    def num_parameters(self, projection: Projection) -> int:
+        copies = max(projection.num_experts, 1)
+        a = projection.in_features * (1 if self.shared_a else copies)
+        b = projection.out_features * (1 if self.shared_b else copies)
+        return self.rank * (a + b)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraSpec:
+    """Which projections get an adapter, and of what size. docs/adapters.md describes each field."""
+
+    rank: int = 32
+    alpha: float = 32.0
+    dropout: float = 0.0
+    targets: Sequence[str] = ("all-linear",)
+    exclude: Sequence[str] = ()
+    experts: ExpertMode = "per_expert"
+    expert_rank: int | Literal["top_k"] | None = None
+    rslora: bool = False
+    seed: int = 0
+    backend: Backend = "auto"
+
+    def __post_init__(self) -> None:
+        for field in ("targets", "exclude"):
+            rules = getattr(self, field)
+            object.__setattr__(self, field, (rules,) if isinstance(rules, str) else tuple(rules))
+        if not _is_count(self.rank):
+            raise UserError(f"rank must be a whole number from 1 up, not {self.rank!r}.")
+        if self.expert_rank not in (None, "top_k") and not _is_count(self.expert_rank):
+            raise UserError(f"expert_rank must be a whole number from 1 up or 'top_k', not {self.expert_rank!r}.")
+        if not 0 < self.alpha < math.inf:
+            raise UserError(f"alpha must be above 0, not {self.alpha!r}: the adapter would do nothing.")
+        if not 0 <= self.dropout < 1:
+            raise UserError(f"dropout must be at least 0 and below 1, not {self.dropout!r}.")
+        for field, choices in (("experts", get_args(ExpertMode)), ("backend", get_args(Backend))):
+            if (value := getattr(self, field)) not in choices:
+                raise UserError(f"{field} must be one of {', '.join(choices)}, not {value!r}.")
+        if not self.targets:
+            raise UserError("targets is empty: name at least one, such as 'all-linear'.")
+
+
+def plan_adapters(spec: LoraSpec, projections: Sequence[Projection]) -> dict[str, FactorPlan]:
+    """The plan of each projection that `spec` selects, by name, in the model's order."""
+    selected = select_projections(spec.targets, spec.exclude, projections)
+    if not any(projection.num_experts for projection in selected):
+        for field, default in (("experts", "per_expert"), ("expert_rank", None)):
+            if (value := getattr(spec, field)) != default:
+                raise UserError(
+                    f"{field}={value} is set, but the targets select no experts. Add the target 'experts', "
+                    f"or leave {field} at its default."
+                )
+    return {projection.name: _plan(spec, projection) for projection in selected}
+
+
+def select_projections(
+    targets: Sequence[str], exclude: Sequence[str], projections: Sequence[Projection]
+) -> list[Projection]:
+    """The projections that match a target and no exclusion. Every rule must have an effect."""
+    names = {projection: _names(projection) for projection in projections}
+    wanted = {rule: _matches("target", rule, names) for rule in targets}
+    unwanted = {rule: _matches("exclusion", rule, names) for rule in exclude}
+    _require_both_halves("target", targets, wanted)
+    _require_both_halves("exclusion", exclude, unwanted)
+
+    every_wanted, every_unwanted = set().union(*wanted.values()), set().union(*unwanted.values())
+    for rule, matched in wanted.items():
+        if matched <= every_unwanted:
+            culprits = [exclusion for exclusion, removed in unwanted.items() if removed & matched]
+            raise UserError(
+                f"The target {rule!r} conflicts with the exclusions {culprits}: they remove all that it matches "
+                f"({_summary(matched)}). Drop one of the rules."
+            )
+    return [projection for projection in projections if projection in every_wanted - every_unwanted]
+
+
+def layer_pattern(name: str) -> str:
+    """`name` with its layer numbers replaced by `*`, for messages that would otherwise list every layer."""
+    return re.sub(r"\.\d+\.", ".*.", name)
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 1
+
+
+def _plan(spec: LoraSpec, projection: Projection) -> FactorPlan:
+    rank, shared_a, shared_b = spec.rank, False, False
+    if projection.num_experts:
+        rank = _expert_rank(spec, projection)
+        # The outer factors are those on the residual stream's side: A going in, B coming out.
+        leaves_expert = projection.leaf == "down_proj"
+        shared_a = spec.experts == "shared" or (spec.experts == "shared_outer" and not leaves_expert)
+        shared_b = spec.experts == "shared" or (spec.experts == "shared_outer" and leaves_expert)
+    scale = spec.alpha / (math.sqrt(rank) if spec.rslora else rank)
+    return FactorPlan(rank, scale, spec.dropout, shared_a, shared_b)
+
+
+def _expert_rank(spec: LoraSpec, projection: Projection) -> int:
+    if spec.expert_rank != "top_k":
+        return spec.expert_rank or spec.rank
+    if not projection.top_k:
+        raise UserError("expert_rank=top_k: the model's config does not give its active experts. Give a number.")
+    return max(1, spec.rank // projection.top_k)
+
+
+def _names(projection: Projection) -> list[str]:
+    """Every dotted name that a rule may use for `projection`."""
+    parent = projection.name.rpartition(".")[0]
+    leaves = [projection.leaf]
+    if projection.num_experts and projection.leaf == "gate_up_proj":
+        leaves += _FUSED_HALVES
+    megatron_parent = re.sub(r"^.*?\blayers\.", "decoder.layers.", parent)
+    for ours, theirs in (("self_attn", "self_attention"), ("block_sparse_moe", "mlp"), ("shared_expert", "shared_experts")):
+        megatron_parent = re.sub(rf"\b{ours}\b", theirs, megatron_parent)
+    megatron_leaves = ("router",) if projection.role == "router" else _MEGATRON_NAMES.get(projection.leaf, ())
+    return [f"{parent}.{leaf}" for leaf in leaves] + [f"{megatron_parent}.{leaf}" for leaf in megatron_leaves]
+
+
+def _is_match(rule: str, projection: Projection, names: list[str], *, wildcards_reach_router: bool) -> bool:
+    if rule == "all-linear":
+        return projection.role != "router"
+    if rule in get_args(Role):
+        return projection.role == rule
+    if projection.role == "router" and rule.endswith("*") and not wildcards_reach_router:
+        return False
+    return any(fnmatchcase(name, rule) or fnmatchcase(name, f"*.{rule}") for name in names)
+
+
+def _matches(kind: str, rule: str, names: dict[Projection, list[str]]) -> set[Projection]:
+    # A trailing wildcard never adapts the router: that changes the routing, so it must be asked for.
+    matched = {p for p in names if _is_match(rule, p, names[p], wildcards_reach_router=kind == "exclusion")}
+    if matched:
+        return matched
+    roles = sorted({projection.role for projection in names})
+    every_name = {name for aliases in names.values() for name in aliases}
+    choices = {"all-linear", *roles, *(name.rpartition(".")[2] for name in every_name)}
+    if "." in rule:
+        choices |= every_name | set(map(layer_pattern, every_name))
+    leaves = ", ".join(dict.fromkeys(projection.leaf for projection in names))
+    raise UserError(
+        f"The {kind} {rule!r} matches nothing in this model.{did_you_mean(rule, choices)} "
+        f"It has the groups {', '.join(roles)} and the projections {leaves}."
+    )
+
+
+def _require_both_halves(kind: str, rules: Sequence[str], matches: dict[str, set[Projection]]) -> None:
+    """Experts fuse gate and up into one projection, so a rule cannot take one and leave the other."""
+    for projection in set().union(*matches.values()):
+        if not projection.num_experts or projection.leaf != "gate_up_proj":
+            continue
+        hits = [rule for rule in rules if projection in matches[rule]]
+        whole, gate, up, *megatron = _names(projection)
+        if not all(
+            any(_is_match(rule, projection, [whole, half, *megatron], wildcards_reach_router=False) for rule in hits)
+            for half in (gate, up)
+        ):
+            raise UserError(
+                f"The {kind} {hits[0]!r} takes half of {layer_pattern(whole)}, where gate and up are one matrix. "
+                "Name 'gate_up_proj', or both 'gate_proj' and 'up_proj'."
+            )
+
+
+def _summary(projections: set[Projection]) -> str:
+    return ", ".join(sorted({layer_pattern(projection.name) for projection in projections}))
