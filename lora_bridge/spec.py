@@ -37,6 +37,8 @@ class Projection:
     out_features: int
     num_experts: int = 0
     top_k: int = 0
+    # False where transformers holds the weight as a bare parameter, not in a Linear: fused experts, most routers.
+    is_module: bool = True
 
     @property
     def leaf(self) -> str:

@@ -1,0 +1,1 @@
+"""The adapter core: factors, their products and their sharding. Imports only torch."""

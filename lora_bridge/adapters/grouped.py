@@ -6,9 +6,14 @@ Shapes: T routed tokens, sorted by expert; E experts; I input features; O output
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+# Grouped kernels want rows that start on 16-byte boundaries: 8 elements of bf16.
+ALIGNMENT = 8
 
 
 class TokenGroups:
@@ -39,3 +44,33 @@ def loop_product(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tenso
     """One plain product per expert: the oracle for every other backend, and the last resort."""
     runs = x_TI.split(groups.counts)
     return torch.cat([run @ weight.T for run, weight in zip(runs, weight_EOI.unbind(), strict=True)])
+
+
+def torch_product(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:
+    """torch's `grouped_mm`, for any sizes."""
+    if not len(x_TI):
+        return x_TI @ weight_EOI[0].T  # grouped_mm refuses no rows; this still gives the weight a zero gradient
+    _, out_features, in_features = weight_EOI.shape
+    extra_in, extra_out = -in_features % ALIGNMENT, -out_features % ALIGNMENT
+    if extra_in or extra_out:
+        padded_weight = F.pad(weight_EOI, (0, extra_in, 0, extra_out))
+        return torch_product(F.pad(x_TI, (0, extra_in)), padded_weight, groups)[:, :out_features]
+    return _GroupedMatmul.apply(x_TI.contiguous(), weight_EOI, groups.offsets_E)
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    """torch's own derivative of `grouped_mm` fails on a gradient that is a broadcast or a slice."""
+
+    @staticmethod
+    def forward(ctx: Any, x_TI: Tensor, weight_EOI: Tensor, offsets_E: Tensor) -> Tensor:
+        ctx.save_for_backward(x_TI if weight_EOI.requires_grad else None, weight_EOI, offsets_E)
+        return F.grouped_mm(x_TI, weight_EOI.mT, offs=offsets_E)
+
+    @staticmethod
+    def backward(ctx: Any, grad_TO: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        x_TI, weight_EOI, offsets_E = ctx.saved_tensors
+        grad_TO = grad_TO.contiguous()
+        needs_x, needs_weight, _ = ctx.needs_input_grad
+        grad_TI = F.grouped_mm(grad_TO, weight_EOI, offs=offsets_E) if needs_x else None
+        grad_EOI = F.grouped_mm(grad_TO.T, x_TI, offs=offsets_E) if needs_weight else None
+        return grad_TI, grad_EOI, None

@@ -1,0 +1,113 @@
+"""The adapter of one base layer, dense or grouped by expert.
+
+Shapes: T tokens; E local experts; R rank; I local input features; O local output features.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lora_bridge.adapters.dropout import dropout
+from lora_bridge.adapters.grouped import ALIGNMENT, GroupedProduct, TokenGroups
+from lora_bridge.adapters.layout import Factor, FactorLayout
+from lora_bridge.adapters.precision import product_dtype
+from lora_bridge.adapters.sharding import Sharding
+
+
+class Adapter(nn.Module):
+    """Adds `scale * B(A(x))` to a base layer's output, without ever forming B·A.
+
+    The factors are kept in at least fp32 and cast for each product, so that whichever optimizer steps them holds
+    master values, and gradients add up over micro-batches at full precision.
+    """
+
+    row_owners: Tensor | None
+
+    def __init__(
+        self,
+        layout: FactorLayout,
+        sharding: Sharding,
+        select_product: Callable[[torch.device, torch.dtype], GroupedProduct],
+        device: torch.device,
+        base_dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        self.layout, self.sharding, self.select_product = layout, sharding, select_product
+        self.enabled = True
+        self.scales = [plan.scale for plan in layout.plans.values()]
+        self.dropout = max(plan.dropout for plan in layout.plans.values())
+        dtype = torch.float64 if base_dtype == torch.float64 else torch.float32
+        self.lora_a = nn.Parameter(torch.zeros(layout.local_shape("a"), device=device, dtype=dtype))
+        self.lora_b = nn.Parameter(torch.zeros(layout.local_shape("b"), device=device, dtype=dtype))
+        is_fused = len(layout.layer.projections) > 1
+        self.register_buffer("row_owners", layout.row_owners().to(device) if is_fused else None, persistent=False)
+
+    def factor(self, factor: Factor) -> nn.Parameter:
+        return self.lora_a if factor == "a" else self.lora_b
+
+    def forward(self, x: Tensor, output: Tensor, groups: TokenGroups | None = None) -> Tensor:
+        """`output` is the base layer's result for `x`; `groups` sorts the tokens of an expert layer."""
+        if not self.enabled:
+            return output
+        dtype = product_dtype(output.device, output.dtype)
+        a, b = self._operands(dtype)
+        x_TI, output_TO = x.reshape(-1, x.shape[-1]).to(dtype), output.reshape(-1, output.shape[-1]).to(dtype)
+        if self.training and self.dropout:
+            x_TI = dropout(x_TI, self.dropout, self.sharding.same_input_group)
+
+        hidden_TR = x_TI @ a.T if a.dim() == 2 else self._grouped(x_TI, a, groups)
+        hidden_TR = self.sharding.exchange_activation(self._scaled(hidden_TR))
+        if b.dim() == 2:
+            output_TO = torch.addmm(output_TO, hidden_TR, b.T)
+        else:
+            output_TO = output_TO + self._grouped(hidden_TR, b, groups)
+        return output_TO.to(output.dtype).view(output.shape)
+
+    def extra_repr(self) -> str:
+        plans = self.layout.plans.items()
+        return ", ".join(f"{name.rpartition('.')[2]}(rank={plan.rank}, scale={plan.scale:g})" for name, plan in plans)
+
+    def _operands(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """A as [R, I] or [E, R, I], and B as [O, R] or [E, O, R], ready to multiply."""
+        a, b = self._operand("a", dtype), self._operand("b", dtype)
+        if self.row_owners is not None:
+            # Block B, so that each output feature reads only its own projection's part of the activation.
+            b = (b.unsqueeze(1) * self.row_owners).flatten(1)
+        if self.layout.layer.experts and (extra := -self.layout.rank % ALIGNMENT):
+            a, b = F.pad(a, (0, 0, 0, extra)), F.pad(b, (0, extra))
+        return a, b
+
+    def _operand(self, factor: Factor, dtype: torch.dtype) -> Tensor:
+        shared = self.layout.is_shared(factor)
+        weight = self.sharding.with_summed_gradient(self.factor(factor), factor, shared).to(dtype)
+        return weight.squeeze(0) if shared else weight
+
+    def _grouped(self, x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups | None) -> Tensor:
+        assert groups is not None, "an expert layer passes its token groups"
+        return self.select_product(x_TI.device, x_TI.dtype)(x_TI, weight_EOI, groups)
+
+    def _scaled(self, hidden_TR: Tensor) -> Tensor:
+        if len(set(self.scales)) == 1:
+            return hidden_TR if self.scales[0] == 1 else hidden_TR * self.scales[0]
+        parts = hidden_TR.split(self.layout.rank, dim=1)
+        return torch.cat([part * scale for part, scale in zip(parts, self.scales, strict=True)], dim=1)
+
+
+def find_adapters(modules: Iterable[nn.Module]) -> list[Adapter]:
+    return [child for module in modules for child in module.modules() if isinstance(child, Adapter)]
+
+
+@contextmanager
+def disabled(adapters: list[Adapter]) -> Iterator[None]:
+    """Turns `adapters` off, then back to what each was, so that uses nest."""
+    before = [adapter.enabled for adapter in adapters]
+    for adapter in adapters:
+        adapter.enabled = False
+    try:
+        yield
+    finally:
+        for adapter, enabled in zip(adapters, before, strict=True):
+            adapter.enabled = enabled

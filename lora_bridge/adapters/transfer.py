@@ -1,0 +1,98 @@
+"""Moving values between a model's (possibly sharded) adapters and the unsharded `AdapterWeights`."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lora_bridge.adapters.adapter import Adapter
+from lora_bridge.adapters.layout import FACTORS, Factor, FactorLayout
+from lora_bridge.adapters.weights import AdapterWeights, Factors
+
+# Picks a tensor shaped like a parameter: its value, its gradient or an optimizer moment.
+ValueOf = Callable[[nn.Parameter], Tensor]
+_Part = tuple[FactorLayout, Factor]
+
+# Parts travel in messages of about this many elements: few collectives, and little spare device memory.
+_MESSAGE_ELEMENTS = 2**26
+
+
+def collect_weights(adapters: Sequence[Adapter], *, sharded: bool, value_of: ValueOf = Tensor.detach) -> AdapterWeights:
+    """A copy of the whole adapter on the CPU, in fp32. If `sharded`, every rank must call it and each gets it all."""
+    local = {
+        (adapter.layout, factor): value_of(adapter.factor(factor)) for adapter in adapters for factor in FACTORS
+    }
+    weights: AdapterWeights = {}
+    for (layout, factor), value in _parts_of_all_ranks(local) if sharded else local.items():
+        for projection in layout.projections:
+            if projection.name not in weights:
+                a, b = (torch.empty(layout.whole_shape(f, projection), dtype=torch.float32, device="cpu") for f in FACTORS)
+                weights[projection.name] = Factors(projection, layout.plans[projection.name], a, b)
+        layout.place(factor, value.cpu().float(), {name: weights[name].factor(factor) for name in layout.plans})
+    return weights
+
+
+def local_values(adapters: Sequence[Adapter], weights: AdapterWeights) -> Iterator[tuple[nn.Parameter, Tensor]]:
+    """Each parameter, with its part of `weights`."""
+    for adapter in adapters:
+        for factor in FACTORS:
+            wholes = {name: weights[name].factor(factor) for name in adapter.layout.plans}
+            yield adapter.factor(factor), adapter.layout.take(factor, wholes)
+
+
+@torch.no_grad()
+def assign_weights(adapters: Sequence[Adapter], weights: AdapterWeights) -> None:
+    for parameter, value in local_values(adapters, weights):
+        parameter.copy_(value)
+
+
+def gather_objects(value: object) -> list:
+    """Every rank's `value`, which must hold no tensors."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def collective_device() -> torch.device:
+    """Where the default process group wants its tensors."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or dist.get_backend() == "gloo":
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def _parts_of_all_ranks(local: dict[_Part, Tensor]) -> Iterator[tuple[_Part, Tensor]]:
+    """Each distinct part once, sent by the lowest rank that holds it."""
+    mine = {layout.part_key(factor): value for (layout, factor), value in local.items()}
+    device, seen = collective_device(), set()
+    for sender, parts in enumerate(gather_objects(list(local))):
+        fresh = [(layout, factor) for layout, factor in parts if layout.part_key(factor) not in seen]
+        seen.update(layout.part_key(factor) for layout, factor in fresh)
+        for message in _messages(fresh):
+            sizes = [_size(part) for part in message]
+            if sender == dist.get_rank():
+                values = [mine[layout.part_key(factor)] for layout, factor in message]
+                flat = torch.cat([value.to(device, torch.float32).flatten() for value in values])
+            else:
+                flat = torch.empty(sum(sizes), dtype=torch.float32, device=device)
+            dist.broadcast(flat, sender)
+            for (layout, factor), value in zip(message, flat.cpu().split(sizes), strict=True):
+                yield (layout, factor), value.view(layout.local_shape(factor))
+
+
+def _size(part: _Part) -> int:
+    layout, factor = part
+    return torch.Size(layout.local_shape(factor)).numel()
+
+
+def _messages(parts: list[_Part]) -> Iterator[list[_Part]]:
+    message, elements = [], 0
+    for part in parts:
+        message.append(part)
+        elements += _size(part)
+        if elements >= _MESSAGE_ELEMENTS:
+            yield message
+            message, elements = [], 0
+    if message:
+        yield message

@@ -1,0 +1,1 @@
+"""Engines run the model, forward and backward, and own the optimizer."""

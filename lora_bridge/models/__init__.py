@@ -1,0 +1,1 @@
+"""Finding and wrapping the layers of a model."""

@@ -1,0 +1,104 @@
+"""Our implementation of transformers' experts interface: sort the tokens, multiply by groups, add the adapters.
+
+Shapes: N tokens; K experts per token; T = N * K routed rows; E experts; H hidden; F expert width; I and O the input
+and output features of either projection.
+"""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lora_bridge.adapters.adapter import Adapter
+from lora_bridge.adapters.frozen import frozen_product
+from lora_bridge.adapters.grouped import TokenGroups
+
+_IMPLEMENTATION = "lora_bridge"
+
+
+def has_experts_interface(module: nn.Module) -> bool:
+    return all(hasattr(module, flag) for flag in ("is_transposed", "has_gate", "has_bias", "config", "down_proj"))
+
+
+def expert_weights(experts: Any) -> dict[str, Tensor]:
+    """The two projections by name, each viewed as [E, O, I]."""
+    keys = ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
+    return {key: getattr(experts, key).mT if experts.is_transposed else getattr(experts, key) for key in keys}
+
+
+def use_grouped_experts(experts: Any) -> None:
+    """Makes this one module run `_forward`."""
+    from transformers.integrations.moe import ExpertsInterface
+
+    if hasattr(experts, "adapter"):
+        return
+    ExpertsInterface.register(_IMPLEMENTATION, _forward)
+    experts.adapter = nn.ModuleDict()
+    # A config of its own: `generate` and `set_experts_implementation` switch the model's, which would drop the adapters.
+    experts.config = copy.copy(experts.config)
+    experts.config._experts_implementation_internal = _IMPLEMENTATION
+
+
+def attach_to_experts(experts: Any, key: str, adapter: Adapter) -> None:
+    use_grouped_experts(experts)
+    experts.adapter[key] = adapter
+
+
+def _forward(experts: Any, hidden_NH: Tensor, chosen_NK: Tensor, gates_NK: Tensor) -> Tensor:
+    (up_key, up_EOI), (_, down_EOI) = expert_weights(experts).items()
+    num_experts, top_k = len(up_EOI), chosen_NK.shape[1]
+    expert_T, order_T = chosen_NK.flatten().sort(stable=True)
+    every_expert_E = torch.arange(num_experts, device=expert_T.device, dtype=expert_T.dtype)
+    groups = TokenGroups(torch.searchsorted(expert_T, every_expert_E, right=True, out_int32=True))
+    token_T = order_T // top_k
+    row_NK = torch.empty_like(order_T).scatter_(0, order_T, torch.arange(len(order_T), device=order_T.device))
+    row_NK = row_NK.view(chosen_NK.shape)
+
+    def project(key: str, weight_EOI: Tensor, x_TI: Tensor) -> Tensor:
+        y_TO = frozen_product(x_TI, weight_EOI, groups)
+        return experts.adapter[key](x_TI, y_TO, groups) if key in experts.adapter else y_TO
+
+    wide_TO = project(up_key, up_EOI, _Dispatch.apply(hidden_NH, token_T, row_NK))
+    if experts.has_bias:
+        wide_TO = wide_TO + getattr(experts, f"{up_key}_bias").index_select(0, expert_T)
+    active_TF = experts._apply_gate(wide_TO) if experts.has_gate else experts.act_fn(wide_TO)
+    # The gates scale the down projection's input, not its output: the same result, and backward keeps no [T, H].
+    gates_NK = gates_NK.to(active_TF.dtype)
+    active_TF = active_TF * gates_NK.flatten().index_select(0, order_T).unsqueeze(1)
+    output_NH = _Combine.apply(project("down_proj", down_EOI, active_TF), token_T, row_NK)
+    if experts.has_bias:
+        gates_NE = gates_NK.new_zeros(len(gates_NK), num_experts).scatter_add(1, chosen_NK, gates_NK)
+        output_NH = torch.addmm(output_NH, gates_NE, experts.down_proj_bias.to(gates_NE.dtype))
+    return output_NH.to(hidden_NH.dtype)
+
+
+def _sum_rows(rows_TH: Tensor, row_NK: Tensor) -> Tensor:
+    return F.embedding_bag(row_NK, rows_TH, mode="sum")
+
+
+class _Dispatch(torch.autograd.Function):
+    """Copies each token to its K rows. Backward gathers, where autograd's own would add atomically in any order."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden_NH: Tensor, token_T: Tensor, row_NK: Tensor) -> Tensor:
+        ctx.save_for_backward(row_NK)
+        return hidden_NH.index_select(0, token_T)
+
+    @staticmethod
+    def backward(ctx: Any, grad_TH: Tensor) -> tuple[Tensor, None, None]:
+        return _sum_rows(grad_TH, *ctx.saved_tensors), None, None
+
+
+class _Combine(torch.autograd.Function):
+    """Sums each token's K rows: the transpose of `_Dispatch`."""
+
+    @staticmethod
+    def forward(ctx: Any, rows_TH: Tensor, token_T: Tensor, row_NK: Tensor) -> Tensor:
+        ctx.save_for_backward(token_T)
+        return _sum_rows(rows_TH, row_NK)
+
+    @staticmethod
+    def backward(ctx: Any, grad_NH: Tensor) -> tuple[Tensor, None, None]:
+        return grad_NH.index_select(0, *ctx.saved_tensors), None, None

@@ -1,0 +1,39 @@
+"""Adapting a router, whose product sits in the middle of its forward with no module around it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from lora_bridge.adapters.adapter import Adapter
+from lora_bridge.errors import UserError
+
+
+def attach_to_router(router: Any, adapter: Adapter) -> None:
+    router.adapter = adapter
+    router.forward = partial(_adapted_forward, router, router.forward)
+
+
+def _adapted_forward(router: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    with _AdaptLinear(router) as mode:
+        result = forward(*args, **kwargs)
+    if mode.num_products != 1:
+        raise UserError(f"Cannot adapt {type(router).__name__}: it is not one linear product. Drop the target 'router'.")
+    return result
+
+
+class _AdaptLinear(TorchFunctionMode):
+    def __init__(self, router: Any) -> None:
+        super().__init__()
+        self.router, self.num_products = router, 0
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # Matched by shape, since some routers multiply by an fp32 copy of their weight.
+        if func is F.linear and len(args) > 1 and args[1].shape == self.router.weight.shape:
+            self.num_products += 1
+            return self.router.adapter(args[0], result)
+        return result

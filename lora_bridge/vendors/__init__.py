@@ -1,0 +1,1 @@
+"""What differs between Transformer Engine builds and platforms."""
