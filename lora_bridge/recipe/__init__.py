@@ -1,0 +1,7 @@
+"""Recipes: validated YAML with `extends` and `key=value` overrides. No torch. docs/recipes.md describes them."""
+
+from lora_bridge.recipe.loading import dump_recipe, load_recipe
+from lora_bridge.recipe.locations import shipped_recipes
+from lora_bridge.recipe.schema import Recipe
+
+__all__ = ["Recipe", "dump_recipe", "load_recipe", "shipped_recipes"]

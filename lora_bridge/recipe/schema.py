@@ -24,7 +24,7 @@ class LoraSection(Section):
     rank: PositiveInt = 32
     alpha: PositiveFloat = 32.0
     dropout: Fraction = 0.0
-    targets: list[str] = ["all-linear"]
+    targets: Annotated[list[str], Field(min_length=1)] = ["all-linear"]
     exclude: list[str] = []
     experts: ExpertMode = "per_expert"
     expert_rank: PositiveInt | Literal["top_k"] | None = None

@@ -1,0 +1,56 @@
+"""The `lora-bridge` command.
+
+Each subcommand is a module here with `add_arguments(parser)` and `run(arguments) -> int`. Only the chosen one is
+imported, and it imports torch inside `run`, after the checks that need none.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from lora_bridge.cli.reporting import report_error
+from lora_bridge.errors import UserError, did_you_mean
+
+_COMMANDS = {
+    "train": "train an adapter from a recipe",
+    "recipes": "list the recipes that come with the package",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status: 2 for a user's mistake."""
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except UserError as error:
+        report_error(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except SystemExit as stop:  # argparse leaves this way, after help or a usage error.
+        if isinstance(stop.code, int):
+            return stop.code
+        raise
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        print(_overview(), file=sys.stdout if argv else sys.stderr)
+        return 0 if argv else 2
+    name, *rest = argv
+    if name not in _COMMANDS:
+        raise UserError(f"Unknown command {name!r}.{did_you_mean(name, _COMMANDS)}\n{_overview()}")
+    command = import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(prog=f"lora-bridge {name}", description=_COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    arguments, unknown = parser.parse_known_intermixed_args(rest)
+    if unknown:
+        word = unknown[0].partition("=")[0]  # The value might be a secret.
+        flags = [part.strip("[]") for part in parser.format_usage().split() if part.lstrip("[").startswith("--")]
+        raise UserError(f"Unknown argument {word!r}.{did_you_mean(word, flags)}\n{parser.format_usage().rstrip()}")
+    return command.run(arguments)
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in _COMMANDS.items())
+    return f"usage: lora-bridge COMMAND [--help] ...\n\n{commands}"

@@ -1,0 +1,148 @@
+"""The schema as a flat table of dotted keys, and how a typed value is read for each."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from lora_bridge.errors import UserError, did_you_mean
+from lora_bridge.recipe.schema import Recipe, Section
+from lora_bridge.recipe.yaml_text import Unquoted, guess_types, parse_yaml
+
+# What PEFT, TRL and Megatron call our keys, where the spelling alone would not lead there.
+_FOREIGN_NAMES = {
+    "r": "lora.rank",
+    "dim": "lora.rank",
+    "target_modules": "lora.targets",
+    "learning_rate": "train.lr",
+    "max_steps": "train.steps",
+    "epochs": "train.steps",
+    "global_batch_size": "train.batch_size",
+    "gradient_checkpointing": "train.recompute",
+    "model_name_or_path": "model.path",
+    "seq_length": "data.max_length",
+}
+
+
+@dataclass(frozen=True)
+class RecipeKey:
+    name: str
+    field: FieldInfo
+
+    @property
+    def kinds(self) -> set[Any]:
+        """The outer types that the key takes: str, list, dict, NoneType, Literal, int, ..."""
+        return {get_origin(choice) or choice for choice in _choices(self.field.annotation)}
+
+    def parse_override(self, text: str) -> Any:
+        """What follows `key=`. Only a list or mapping goes through YAML, so that `:` and `#` stay in text."""
+        if self.kinds & {list, tuple} and not re.search("['\"]", text):
+            # YAML would take the wildcard in [*.q_proj] for an alias.
+            return Unquoted(re.sub(r"^\[(.*)\]$", r"\1", text.strip()))
+        if str in self.kinds and not (dict in self.kinds and text.startswith("{")):
+            return Unquoted(text)
+        return parse_yaml(text, f"override {self.name}") if text.strip() else Unquoted("")
+
+    def read(self, value: Any) -> Any:
+        """`value` as the key's type, or a UserError."""
+        adapter: TypeAdapter[Any] = TypeAdapter(self.field.rebuild_annotation(), config=Section.model_config)
+        try:
+            typed = adapter.validate_python(self._interpret(value))
+        except ValidationError as error:
+            raise UserError(self._explain(value, error)) from None
+        if isinstance(typed, str) and not typed.strip() and NoneType not in self.kinds:
+            raise UserError(f"{self.name} is empty. Give it a value.")
+        return typed
+
+    def _interpret(self, value: Any) -> Any:
+        kinds = self.kinds
+        is_null = isinstance(value, Unquoted) and value.is_null
+        if NoneType in kinds and (is_null or (value in ("none", "None") and str not in kinds)):
+            return None
+        if is_null and value != "~" and str in kinds:
+            return ""
+        if kinds & {list, tuple}:
+            if isinstance(value, str):
+                # A comma inside a wildcard's brackets, as in layers.[0,1].*, does not end an item.
+                value = [] if is_null else [item.strip() for item in re.split(r",(?![\d,-]{0,40}\])", value)]
+                value = [item for item in value if item]
+            return [str(item) if isinstance(item, str) else item for item in value] if type(value) is list else value
+        if isinstance(value, str) and str in kinds:
+            return str(value)
+        guessed = guess_types(Unquoted(value) if isinstance(value, str) else value)
+        if guessed is None and kinds == {dict}:
+            return {}
+        if isinstance(guessed, bool) and bool not in kinds:
+            return str(value)  # pydantic would take true for 1.
+        return guessed
+
+    def _explain(self, value: Any, error: ValidationError) -> str:
+        reasons = dict.fromkeys(re.sub(r", (unable|got) .*", "", detail["msg"]) for detail in error.errors())
+        reason = "; ".join(reasons).replace("; Input should be", ", or").replace("Input should", "it should")
+        reason = reason.replace("Field required", "it has too few items").replace(" after validation", "")
+        shown = repr(value) if len(repr(value)) <= 80 else f"{repr(value)[:77]}..."
+        hint = ""
+        if isinstance(value, str):
+            words = [w for c in _choices(self.field.annotation) if get_origin(c) is Literal for w in get_args(c)]
+            hint = did_you_mean(value.lower(), map(str, words))
+            if re.fullmatch(r"[-+]?\d+,[\d,.eE-]+", value):
+                hint = " Write numbers without commas, with a point for decimals."
+        return f"{self.name} cannot be {shown}: {reason[0].lower()}{reason[1:]}.{hint}"
+
+
+def _choices(annotation: Any) -> list[Any]:
+    if get_origin(annotation) is Annotated:
+        return _choices(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [choice for member in get_args(annotation) for choice in _choices(member)]
+    return [annotation]
+
+
+def _walk(section: type[Section], prefix: str = "") -> Iterator[RecipeKey]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from _walk(field.annotation, f"{prefix}{name}.")
+        else:
+            yield RecipeKey(prefix + name, field)
+
+
+KEYS = {key.name: key for key in _walk(Recipe)}
+SECTIONS = {name.rpartition(".")[0] for name in KEYS} - {""}
+
+
+def mapping_that_holds(name: str) -> RecipeKey | None:
+    """The mapping key, such as megatron.provider, of which `name` is an entry."""
+    return next((key for key in KEYS.values() if name.startswith(f"{key.name}.") and dict in key.kinds), None)
+
+
+def describe_unknown(name: str) -> str:
+    nearest = _nearest(name[:100].lower().replace("-", "_").replace(" ", "_"))
+    if nearest:
+        return f"unknown key {name[:100]!r}. Did you mean {' or '.join(map(repr, nearest))}?"
+    section = name.rpartition(".")[0]
+    known = [other for other in (*KEYS, *sorted(SECTIONS)) if other.rpartition(".")[0] == section]
+    fix = f"The keys here are {', '.join(known)}." if known else "--show without it lists every key."
+    return f"unknown key {name[:100]!r}. {fix}"
+
+
+def _nearest(name: str) -> list[str]:
+    """The right name elsewhere comes first, then a near name in this section, then a near name anywhere."""
+    names = [*KEYS, *sorted(SECTIONS), "extends"]
+    section, _, leaf = name.rpartition(".")
+    if same := [other for other in names if other.replace(".", "_") in (name.replace(".", "_"), leaf)]:
+        return same
+    if leaf in _FOREIGN_NAMES:
+        return [_FOREIGN_NAMES[leaf]]
+    if misplaced := [other for other in names if other.rpartition(".")[2] == leaf]:
+        return get_close_matches(name, misplaced, n=1, cutoff=0.8) or misplaced
+    neighbours = [other for other in names if other.rpartition(".")[0] == section]
+    for candidates, cutoff in ((neighbours, 0.75), (names, 0.8), (neighbours, 0.5)):
+        by_leaf = {other.rpartition(".")[2]: other for other in reversed(candidates)}
+        if close := get_close_matches(leaf, by_leaf, n=1, cutoff=cutoff):
+            return [by_leaf[close[0]]]
+    return [] if neighbours else get_close_matches(name, names, n=1)

@@ -1,0 +1,195 @@
+"""Lays a recipe's ancestors, the recipe and its overrides over each other, and writes the result out."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from lora_bridge.errors import UserError
+from lora_bridge.recipe.keys import KEYS, SECTIONS, RecipeKey, describe_unknown, mapping_that_holds
+from lora_bridge.recipe.locations import INPUT_PATH_KEYS, absolute, find_recipe, resolve_input
+from lora_bridge.recipe.schema import Recipe
+from lora_bridge.recipe.secrets import holds_secret, redact
+from lora_bridge.recipe.yaml_text import MAX_BYTES, Unquoted, format_yaml, guess_types, parse_yaml, read_text
+
+FORMAT_VERSION = 1
+MAX_FILES = 16
+MAX_PROBLEMS = 50
+
+
+def load_recipe(name_or_file: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Recipe:
+    """A shipped recipe or a file, with `key=value` overrides. One UserError lists every mistake."""
+    draft, path = _Draft(), None
+    with draft.collecting():
+        path = find_recipe(os.fspath(name_or_file))
+        draft.add_file(path)
+        name = re.sub(r"(\.ya?ml|\.json)?(\.gz)?$", "", path.name, flags=re.I)
+        draft.values.setdefault("output_dir", absolute(f"runs/{name}"))
+    for override in overrides:
+        with draft.collecting():
+            draft.add_override(override)
+    return draft.finish(str(path))
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    """YAML with every key, from which `load_recipe` gives the same recipe in any working directory."""
+    return format_yaml({"format_version": FORMAT_VERSION, **recipe.model_dump(mode="json")})
+
+
+class _Draft:
+    """The values so far, by dotted key, and the mistakes found on the way."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.origins: dict[str, tuple[str, Path | None]] = {}
+        self.problems: list[str] = []
+
+    @contextmanager
+    def collecting(self, where: str = "") -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            if len(self.problems) > MAX_PROBLEMS:
+                raise self._error() from None
+            self.problems.append(f"{where}: {error}" if where else str(error))
+
+    def add_file(self, path: Path, descendants: tuple[Path, ...] = ()) -> None:
+        document = parse_yaml(read_text(path), str(path))
+        if not isinstance(document, dict):
+            raise UserError(f"{path}: a recipe is a YAML mapping, with lines such as 'extends: NAME' or 'task: sft'.")
+        version = document.pop("format_version", str(FORMAT_VERSION))
+        if version != str(FORMAT_VERSION):
+            raise UserError(
+                f"{path}: format_version is {version!r}, and this lora_bridge reads {FORMAT_VERSION}. Upgrade it."
+            )
+        if (parent := document.pop("extends", None)) is not None and guess_types(parent) is not None:
+            with self.collecting(f"{path}, extends"):
+                self._add_parent(parent, (*descendants, path))
+            self.values.pop("output_dir", None)
+        lines: dict[str, int] = {}
+        for name, value, line in _flatten(document):
+            where = f"{path}, line {line}"
+            with self.collecting(where):
+                if name in lines:
+                    raise UserError(f"the key {name!r} is already on line {lines[name]}. Keep one of the two.")
+                lines[name] = line
+                self._set(name, value, where, path.parent)
+            if len(self.problems) > MAX_PROBLEMS:
+                return
+
+    def add_override(self, override: str) -> None:
+        name, equals, text = override.partition("=")
+        name = name.strip()
+        if not equals or not name:
+            raise UserError(f"{override[:200]!r} is not an override. Write key=value, with no spaces: train.lr=1e-4.")
+        where = f"override {name[:100]}"
+        if len(text) > MAX_BYTES:
+            raise UserError(f"{where}: a value may have at most {MAX_BYTES // 1024} KiB.")
+        if name in ("extends", "format_version"):
+            raise UserError(f"{where}: only a file can set this key. Choose the recipe with --recipe.")
+        value: Any = Unquoted(text)
+        if name in KEYS:
+            value = KEYS[name].parse_override(text)
+        elif text.startswith(("{", "[", "'", '"')):
+            value = parse_yaml(text, where)
+        is_section = name in SECTIONS and isinstance(value, dict)
+        for key, item, _ in _flatten(value, f"{name}.") if is_section else [(name, value, 0)]:
+            with self.collecting(where):
+                if is_section or name not in SECTIONS:
+                    self._set(key, item, where, None)
+                else:
+                    raise UserError(_describe_section(name))
+
+    def finish(self, source: str) -> Recipe:
+        for name in INPUT_PATH_KEYS:
+            if isinstance(self.values.get(name), str):
+                where, folder = self.origins[name]
+                with self.collecting(where):
+                    self.values[name] = resolve_input(self.values[name], folder)
+        # After another mistake, a key may be missing only because it was mistyped or its file unreadable.
+        if not self.problems:
+            self.problems = [
+                f"{source}: {name} is missing. Set it in the recipe, or add {name}=... to the command."
+                for name, key in KEYS.items()
+                if key.field.is_required() and name not in self.values
+            ]
+        if not self.problems:
+            try:
+                return Recipe.model_validate(_nest(self.values))
+            except ValidationError as error:
+                self.problems = [f"{source}: {e['msg'].removeprefix('Value error, ')}" for e in error.errors()]
+        raise self._error()
+
+    def _add_parent(self, name_or_file: Any, chain: tuple[Path, ...]) -> None:
+        if not isinstance(name_or_file, str):
+            raise UserError("name one shipped recipe or one file.")
+        parent = find_recipe(str(name_or_file), chain[-1].parent)
+        if any(parent.samefile(path) for path in chain):
+            cycle = " -> ".join(map(str, (*chain, parent)))
+            raise UserError(f"these recipes form a cycle: {cycle}. Remove one 'extends'.")
+        if len(chain) >= MAX_FILES:
+            raise UserError(f"a chain of recipes may have at most {MAX_FILES} files. Merge some.")
+        self.add_file(parent, chain)
+
+    def _set(self, name: str, value: Any, where: str, folder: Path | None) -> None:
+        if holds_secret(name, value):
+            raise UserError(
+                f"{name} seems to hold a credential, and recipes are printed and saved. "
+                "Put it in the environment instead, such as in HF_TOKEN or WANDB_API_KEY."
+            )
+        if name in SECTIONS:
+            raise UserError(_describe_section(name))
+        if name in KEYS:
+            key = KEYS[name]
+            value = key.read(value)
+            if key.kinds == {dict} and value:
+                value = self._entries(key) | value
+        elif holder := mapping_that_holds(name):
+            key = holder
+            value = self._entries(key) | key.read({name.removeprefix(f"{key.name}."): value})
+        else:
+            raise UserError(describe_unknown(name))
+        if name == "output_dir" and "\0" in value:
+            raise UserError("output_dir has a null character. Put single quotes around a value with backslashes.")
+        self.values[key.name] = absolute(value) if name == "output_dir" else value
+        self.origins[key.name] = (where, folder)
+
+    def _entries(self, key: RecipeKey) -> dict[str, Any]:
+        current = self.values.get(key.name, key.field.default)
+        # Where a key takes a name or weights by name, a name alone has weight 1.
+        return {current: 1.0} if isinstance(current, str) else dict(current or {})
+
+    def _error(self) -> UserError:
+        lines = self.problems[:MAX_PROBLEMS] + ["... and more."] * (len(self.problems) > MAX_PROBLEMS)
+        text = lines[0] if len(lines) == 1 else "\n  ".join(["The recipe has these mistakes:", *lines])
+        return UserError(redact(text))
+
+
+def _flatten(mapping: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any, int]]:
+    """The dotted name, value and line of everything in `mapping` that is not a section."""
+    for key, value in mapping.items():
+        name = prefix + key
+        if name in SECTIONS and isinstance(value, dict):
+            yield from _flatten(value, f"{name}.")
+        elif not (name in SECTIONS and isinstance(value, Unquoted) and value.is_null):
+            yield name, value, key.line
+
+
+def _nest(values: dict[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, value in values.items():
+        *sections, leaf = name.split(".")
+        mapping = nested
+        for section in sections:
+            mapping = mapping.setdefault(section, {})
+        mapping[leaf] = value
+    return nested
+
+
+def _describe_section(name: str) -> str:
+    inside = ", ".join(key for key in KEYS if key.startswith(f"{name}."))
+    return f"{name} is a section, not a value. Set one of its keys: {inside}."

@@ -1,0 +1,60 @@
+"""Where recipes are, and what the paths inside them point to."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from lora_bridge.errors import UserError, did_you_mean
+
+# Each may also be something other than a path: a Hub name, generated:NAME, a template's text.
+INPUT_PATH_KEYS = ("model.path", "data.path", "data.eval_path", "data.chat_template", "lora.init_from")
+
+_PACKAGED = Path(__file__).resolve().parent / "shipped"
+_SHIPPED_FOLDER = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[2] / "recipes"
+
+
+def shipped_recipes() -> dict[str, Path]:
+    """The file of each recipe that comes with the package, by name."""
+    return dict(sorted((path.stem, path) for path in _SHIPPED_FOLDER.glob("*.yaml")))
+
+
+def find_recipe(name_or_file: str, folder: Path | None = None) -> Path:
+    """A shipped recipe by its exact name, else a file. `folder` is that of the recipe which names it, if any."""
+    shipped = shipped_recipes()
+    if name_or_file in shipped:
+        return shipped[name_or_file]
+    path = resolve_input(name_or_file, folder)
+    if os.path.isdir(path):
+        raise UserError(f"{path} is a folder. Name a recipe file, such as {os.path.join(path, 'recipe.yaml')}.")
+    if os.path.exists(path):
+        return Path(path)
+    parent = os.path.dirname(name_or_file)
+    nearby = glob.glob(os.path.join(glob.escape(parent), "*.y*ml"), root_dir=folder) if "\0" not in parent else []
+    raise UserError(
+        f"{name_or_file!r} is neither a shipped recipe nor a file.{did_you_mean(name_or_file, [*shipped, *nearby])} "
+        "`lora-bridge recipes` lists the shipped ones."
+    )
+
+
+def absolute(path: str, folder: Path | None = None) -> str:
+    joined = Path(folder or "", os.path.expanduser(path)).absolute()
+    # Dropping "link/.." from the text would name another folder than the system does.
+    return os.path.realpath(joined) if ".." in joined.parts else str(joined)
+
+
+def resolve_input(text: str, folder: Path | None) -> str:
+    """`text` as an absolute path if it names something in `folder` or the working directory, else unchanged."""
+    if not text.strip() or "\0" in text or re.match(r"generated:|\w+://", text):
+        return text
+    found = [absolute(text, base) for base in (folder, Path.cwd()) if base and _exists(text, base)]
+    if len(set(map(os.path.realpath, found))) > 1:
+        raise UserError(f"{text!r} could be {found[0]} or {found[1]}. Write the one that you mean in full.")
+    if found:
+        return found[0]
+    return absolute(text, folder) if text.startswith(("~", "./", "../")) else text
+
+
+def _exists(text: str, folder: Path) -> bool:
+    path = os.path.expanduser(text)
+    return os.path.exists(folder / path) or ("*" in path and any(glob.iglob(path, root_dir=folder)))
