@@ -53,9 +53,10 @@ def _forward(layer: Any, given: dict[str, Any]) -> Tensor:
             refuse(f"attention with {option}")
     if isinstance(layer.cp_group, list):
         refuse("hierarchical context parallelism")
+    window = _window(mask_type, given.get("window_size") or layer.window_size)
     cp_size = 1 if layer.cp_group is None else layer.cp_group.size()
-    if cp_size > 1 and getattr(getattr(layer, "load_balancing_strategy", None), "name", "") == "NO_LOAD_BALANCE":
-        refuse("context parallelism without the zig-zag cut")
+    if cp_size > 1:
+        _check_context_parallel(layer, given, layout, window)
 
     to_time_first = {"sbhd": lambda x: x, "bshd": lambda x: x.transpose(0, 1), "thd": lambda x: x[:, None]}[layout]
     q_TBHD, k_TBHD, v_TBHD = (to_time_first(given[f"{name}_layer"]) for name in ("query", "key", "value"))
@@ -64,10 +65,26 @@ def _forward(layer: Any, given: dict[str, Any]) -> Tensor:
     if len(q_TBHD) != len(k_TBHD):
         refuse("attention with different numbers of queries and keys")
     lengths = _packed_lengths(given) if layout == "thd" else [(len(q_TBHD) * cp_size,) * 2]
-    window = _window(mask_type, given.get("window_size") or layer.window_size)
 
     out_TBD = _attend_to_sequences(layer, q_TBHD, k_TBHD, v_TBHD, lengths, window).flatten(2)
     return (out_TBD[:, 0] if layout == "thd" else to_time_first(out_TBD)).contiguous()
+
+
+def _check_context_parallel(layer: Any, given: dict[str, Any], layout: str, window: tuple[float, float]) -> None:
+    """Gathering would get these right, but TE refuses them on a GPU, and a rehearsal is there to find that out."""
+    exchange = layer.cp_comm_type
+    if layer.softmax_offset is not None and exchange != "a2a":
+        raise ValueError(
+            f"TE runs attention sinks under context parallelism only with cp_comm_type='a2a': {exchange!r}"
+        )
+    if window[0] != torch.inf and exchange not in ("a2a", "all_gather"):
+        raise ValueError(
+            f"TE runs a sliding window under context parallelism only with cp_comm_type 'a2a' or 'all_gather': {exchange!r}"
+        )
+    if layout == "thd" and any(given.get(f"cu_seqlens_{side}_padded") is None for side in ("q", "kv")):
+        raise ValueError("TE needs cu_seqlens_q_padded and cu_seqlens_kv_padded under context parallelism.")
+    if getattr(getattr(layer, "load_balancing_strategy", None), "name", "") == "NO_LOAD_BALANCE":
+        refuse("context parallelism without the zig-zag cut")
 
 
 def _packed_lengths(given: dict[str, Any]) -> list[tuple[int, int]]:

@@ -20,7 +20,7 @@ def forward(
 
 def backward(dy: Tensor, freqs: Tensor, *rest: Any) -> Tensor:
     """The transpose of `forward`, with the same arguments."""
-    if len(rest) == 5:  # early releases keep start_positions from the backward pass
+    if len(rest) == 5:  # TE 2.8 and 2.9 do not pass start_positions
         rest = (None, *rest)
     start_positions, layout, interleaved, *cut = rest
     angles = _angles(dy, freqs, start_positions, layout, *cut)
