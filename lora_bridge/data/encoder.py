@@ -1,0 +1,86 @@
+"""From rendered text to token ids, and from spans of characters to a mask of tokens."""
+
+import hashlib
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from lora_bridge.data.escapes import MARK, unescape
+from lora_bridge.errors import UserError
+
+Span = tuple[int, int]
+_START, _END = itemgetter(0), itemgetter(1)
+
+
+class Rendered(NamedTuple):
+    text: str  # escaped
+    spans: Sequence[Span] = ()  # the characters to supervise
+
+
+def special_tokens(tokenizer: Any) -> dict[int, str]:
+    return {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any) -> None:
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend is None:
+            raise UserError(
+                f"{type(tokenizer).__name__} cannot say which characters a token covers, which the loss mask needs. "
+                "Use a model that has a tokenizer.json."
+            )
+        self._definition = backend.to_str()
+        self._special_ids = set(special_tokens(tokenizer))
+
+    def content_hash(self) -> str:
+        return hashlib.sha256(self._definition.encode()).hexdigest()
+
+    @cached_property
+    def _backend(self) -> Any:
+        """A copy of the tokenizer, as its settings are changed here."""
+        from tokenizers import Tokenizer
+
+        backend = Tokenizer.from_str(self._definition)
+        backend.no_padding()
+        backend.no_truncation()
+        backend.post_processor = None  # It may trim white space from the offsets.
+        return backend
+
+    def encode(self, batch: Sequence[Rendered]) -> Iterator[tuple[list[int], bytearray]]:
+        """Each text's token ids, and for each token whether it overlaps a span."""
+        plain = [unescape(text) if MARK in text else (text, []) for text, _ in batch]
+        encodings = self._backend.encode_batch([text for text, _ in plain], add_special_tokens=False)
+        for (_, spans), (text, marks), encoding in zip(batch, plain, encodings, strict=True):
+            ids, offsets = encoding.ids, encoding.offsets
+            if marks:
+                spans = [(start - bisect_left(marks, start), end - bisect_left(marks, end)) for start, end in spans]
+                ids, offsets = self._spell_out(text, ids, offsets, [at - count for count, at in enumerate(marks)])
+            mask = bytearray(len(ids))
+            for start, end in spans:
+                first, last = bisect_right(offsets, start, key=_END), bisect_left(offsets, end, key=_START)
+                mask[first:last] = b"\1" * (last - first)
+            yield ids, mask
+
+    def _spell_out(
+        self, text: str, ids: list[int], offsets: list[Span], marks: list[int]
+    ) -> tuple[list[int], list[Span]]:
+        """Encode again, as ordinary text, each stretch between the template's special tokens that spells one."""
+        specials = [index for index, token in enumerate(ids) if token in self._special_ids]
+        genuine = [i for i in specials if bisect_right(marks, offsets[i][0]) == bisect_left(marks, offsets[i][1])]
+        new_ids: list[int] = []
+        new_offsets: list[Span] = []
+        for before, after in pairwise([-1, *genuine, len(ids)]):
+            stretch_ids, stretch_offsets = ids[before + 1 : after], offsets[before + 1 : after]
+            if not self._special_ids.isdisjoint(stretch_ids):
+                start, end = stretch_offsets[0][0], stretch_offsets[-1][1]
+                self._backend.encode_special_tokens = True
+                encoding = self._backend.encode(text[start:end], add_special_tokens=False)
+                self._backend.encode_special_tokens = False
+                stretch_ids = encoding.ids
+                stretch_offsets = [(start + first, start + last) for first, last in encoding.offsets]
+            new_ids += stretch_ids + ids[after : after + 1]
+            new_offsets += stretch_offsets + offsets[after : after + 1]
+        return new_ids, new_offsets

@@ -1,0 +1,37 @@
+"""Keeps a row's text apart from the template's, by breaking each reserved string in it with a mark."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+# Unicode sets these two aside for a program's own use. They pass through `trim` and `tojson` unchanged.
+MARK = "\ufdd0"
+_LITERAL = "\ufdd1"
+_MARKS = re.compile(f"{MARK}(?!{_LITERAL})|(?<={MARK}){_LITERAL}")
+
+
+def any_of(strings: Iterable[str]) -> str:
+    """A pattern for the longest of these strings."""
+    return "|".join(map(re.escape, sorted(set(strings), key=lambda string: (-len(string), string)))) or "(?!)"
+
+
+class Escaper:
+    def __init__(self, reserved: Iterable[str]) -> None:
+        pattern = any_of(string for string in reserved if len(string) > 1)
+        self._anywhere = re.compile(f"{pattern}|{MARK}")
+        self._first_character = re.compile(f"(?=(?:{pattern})).", re.DOTALL)
+
+    def escape(self, value: Any) -> Any:
+        """A copy of a string, list or object in which no string spells a reserved one."""
+        if isinstance(value, str):
+            if not self._anywhere.search(value):
+                return value
+            return self._first_character.sub(rf"\g<0>{MARK}", value.replace(MARK, MARK + _LITERAL))
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list) else value
+
+
+def unescape(text: str) -> tuple[str, list[int]]:
+    """The text without marks, and the position in `text` of each character that was taken out."""
+    return _MARKS.sub("", text), [match.start() for match in _MARKS.finditer(text)]

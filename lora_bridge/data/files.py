@@ -1,0 +1,92 @@
+"""One local file: its compression, encoding and format."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lora_bridge.data.json_rows import read_json_rows
+from lora_bridge.data.rows import Row
+from lora_bridge.data.table_rows import HeaderTest, read_table_rows
+from lora_bridge.errors import UserError
+
+_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+_TABLE_SUFFIXES = {".csv", ".tsv"}
+DATA_SUFFIXES = _JSON_SUFFIXES | _TABLE_SUFFIXES | {".parquet", ".gz", ".txt", ".xlsx"}
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_UNSUPPORTED = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"version https://git-lfs": "a Git LFS pointer, not the data (run `git lfs pull`)",
+}
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    if 0 in head[:2]:
+        return "utf-16-be" if head[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each nested object the keys of all the others, as nulls; templates would print them."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _read_parquet(path: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
+            for number, row in enumerate(rows, start=1):
+                yield Row(f"{path}, row {number}", {key: without_nulls(value) for key, value in row.items()})
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path} is not a whole Parquet file ({error}). Copy or write it again.") from None
+
+
+def _read(path: Path, is_header: HeaderTest) -> Iterator[Row]:
+    with path.open("rb") as raw:
+        if raw.peek().startswith(b"PAR1"):
+            yield from _read_parquet(path)
+            return
+        binary: Any = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(b"\x1f\x8b") else raw
+        head = binary.read(4096)
+        binary.seek(0)
+        for magic, kind in _UNSUPPORTED.items():
+            if head.startswith(magic):
+                raise UserError(f"{path} is {kind}. Give JSONL, JSON, CSV or Parquet; text may be gzipped.")
+        encoding = _encoding(head)
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        looks_like_json = head.decode(encoding, "ignore").lstrip().startswith(("{", "["))
+        # Bytes that are not UTF-8 become surrogates, which are refused later, where the line and field are known.
+        errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
+        with io.TextIOWrapper(binary, encoding, errors) as stream:
+            if suffix in _JSON_SUFFIXES or (looks_like_json and suffix not in _TABLE_SUFFIXES):
+                yield from read_json_rows(stream, str(path))
+            else:
+                yield from read_table_rows(stream, str(path), is_header)
+
+
+def read_file(path: Path, is_header: HeaderTest) -> Iterator[Row]:
+    try:
+        yield from _read(path, is_header)
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Check that the file is whole and readable.") from None

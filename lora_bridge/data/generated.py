@@ -1,0 +1,67 @@
+"""Small data sets made by code, for demos and rehearsals. No prompt is in both splits."""
+
+import hashlib
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from lora_bridge.errors import UserError
+
+PREFIX = "generated:"
+_Rows = Iterator[dict[str, Any]]
+
+
+def _arithmetic() -> _Rows:
+    for a, b in product(range(21), repeat=2):
+        yield {"question": f"What is {a} + {b}?", "answer": str(a + b)}
+
+
+def _orders() -> _Rows:
+    wordings = (
+        "Please send {count} {colour} {item}s to {city}.",
+        "I need {count} {colour} {item}s in {city}.",
+        "Can you ship {count} {colour} {item}s to {city}?",
+        "Our {city} shop wants {count} {colour} {item}s.",
+        "{city} has ordered {count} {item}s, all {colour}.",
+        "Get me {count} {item}s in {colour}, for {city}.",
+    )
+    counts = ("two", "three", "four", "five", "six", "seven", "eight", "nine")
+    colours = ("red", "blue", "green", "black", "white")
+    items = ("hat", "pen", "cup", "bag", "book", "table")
+    cities = ("London", "Paris", "Berlin", "Boston")
+    for index, (count, colour, item, city) in enumerate(product(counts, colours, items, cities)):
+        wording = wordings[_scramble(index) % len(wordings)]
+        yield {
+            "question": wording.format(count=count, colour=colour, item=item, city=city),
+            "answer": f"ORDER {counts.index(count) + 2} | {item} | {colour} | {city}",
+        }
+
+
+def _mixed() -> _Rows:
+    for first, length in product(range(40), range(1, 9)):
+        numbers = [str(number) for number in range(first, first + length)]
+        turns = [f"Count from {first} to {numbers[-1]}.", " ".join(numbers)]
+        if (first + length) % 3 == 0:
+            turns += ["Backwards?", " ".join(reversed(numbers))]
+        roles = ("user", "assistant") * 2
+        messages = [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)]
+        yield {"messages": messages, "label": turns[-1]}
+
+
+_MAKERS = {"arithmetic": _arithmetic, "mixed": _mixed, "orders": _orders}
+
+
+def _scramble(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:8])
+
+
+def generated_rows(path: str, split: str) -> list[dict[str, Any]]:
+    """The rows of `generated:NAME` in a fixed, mixed order. A fifth of them are the test split."""
+    maker = _MAKERS.get(path.removeprefix(PREFIX))
+    if maker is None:
+        raise UserError(f"There is no data set {path!r}. Choose from {', '.join(PREFIX + name for name in _MAKERS)}.")
+    if split not in ("train", "test"):
+        raise UserError(f"{path} has no split {split!r}. Choose 'train' or 'test'.")
+    rows = sorted(maker(), key=_scramble)
+    num_test = len(rows) // 5
+    return rows[:num_test] if split == "test" else rows[num_test:]

@@ -1,0 +1,172 @@
+"""The training and held-out rows of a recipe, tokenised through the cache. SFT and GRPO differ only in a `Task`."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lora_bridge.data.encoder import Encoder, Rendered
+from lora_bridge.data.order import permutation
+from lora_bridge.data.rows import RowError
+from lora_bridge.data.sources import Source, find_sources
+from lora_bridge.data.store import Record, Store, cached_store
+from lora_bridge.data.template import Template
+from lora_bridge.errors import UserError
+from lora_bridge.recipe.schema import DataSection
+
+Example = TypeVar("Example")
+Item = TypeVar("Item")
+
+TOO_LONG = "too long"
+NOTHING_TO_SUPERVISE = "with nothing to supervise"
+_CUT = "cut to data.max_length"
+_BATCH_ROWS = 256
+_BATCH_CHARS = 1 << 20
+_SETTINGS = {"columns", "system_prompt", "template_args", "max_length", "too_long"}
+
+
+class Task(ABC, Generic[Example, Item]):
+    """How one kind of training turns a row into a record, and a record into what it trains on."""
+
+    always_reported: tuple[str, ...]
+
+    @abstractmethod
+    def read(self, source: Source, section: DataSection) -> Iterator[tuple[str, Example]]: ...
+
+    @abstractmethod
+    def render(self, template: Template, example: Example) -> Rendered: ...
+
+    @abstractmethod
+    def record(self, example: Example, token_ids: list[int], mask: bytearray, max_length: int) -> Record | None:
+        """The record, cut to `max_length`; None if there is nothing to supervise."""
+
+    @abstractmethod
+    def item(self, token_ids: NDArray[np.int64], extra: bytes) -> Item: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Split(Sequence[Item]):
+    """Tokenised rows, read from disk on demand. `fingerprint` changes only with what would be trained on."""
+
+    _store: Store
+    _indices: range | NDArray[np.integer]
+    _item: Callable[[NDArray[np.int64], bytes], Item]
+    _remarks: str
+    fingerprint: str
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
+        if isinstance(index, slice):
+            return [self[place] for place in range(len(self))[index]]
+        return self._item(*self._store.read(int(self._indices[index])))
+
+    def summary(self) -> str:
+        return f"{len(self):,} rows kept, {self._remarks}"
+
+
+def _batches(
+    task: Task[Example, Any], source: Source, section: DataSection, template: Template, max_rows: int
+) -> Iterator[list[tuple[str, Example, Rendered]]]:
+    batch = []
+    size = 0
+    for where, example in task.read(source, section):
+        try:
+            rendered = task.render(template, example)
+        except RowError as error:
+            raise error.at(where) from None
+        batch.append((where, example, rendered))
+        size += len(rendered.text)
+        if len(batch) == max_rows or size > _BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _remarks(task: Task[Any, Any], counts: dict[str, int]) -> str:
+    counts = dict.fromkeys(task.always_reported, 0) | counts
+    return ", ".join(f"{count:,} {what}" for what, count in counts.items())
+
+
+def _records(
+    task: Task[Any, Any],
+    source: Source,
+    section: DataSection,
+    template: Template,
+    encoder: Encoder,
+    limit: int | None,
+    counts: Counter[str],
+) -> Iterator[Record]:
+    template.notes = counts
+    kept = 0
+    # With a limit, no row is rendered or counted beyond the last one kept.
+    for batch in _batches(task, source, section, template, 1 if limit else _BATCH_ROWS):
+        encoded = encoder.encode([rendered for _, _, rendered in batch])
+        for (where, example, _), (token_ids, mask) in zip(batch, encoded, strict=True):
+            too_long = len(token_ids) > section.max_length
+            if too_long and section.too_long == "error":
+                raise UserError(
+                    f"{where}: the row has {len(token_ids):,} tokens, and data.max_length is {section.max_length:,}. "
+                    "Raise that, or set data.too_long to skip or truncate."
+                )
+            if too_long and section.too_long == "skip":
+                counts[TOO_LONG] += 1
+            elif (record := task.record(example, token_ids, mask, section.max_length)) is None:
+                counts[TOO_LONG if too_long else NOTHING_TO_SUPERVISE] += 1
+            else:
+                if too_long:
+                    counts[_CUT] += 1
+                yield record
+                kept += 1
+                if kept == limit:
+                    return
+    if not kept:
+        if not counts:
+            raise UserError(f"{source} has no rows. Add some, or name other data.")
+        fix = f"Raise data.max_length ({section.max_length})." if counts[TOO_LONG] else "Rows need an answer or a text."
+        raise UserError(f"No row of {source} is left: {_remarks(task, counts)}. {fix}")
+
+
+def load_splits(
+    task: Task[Any, Item], section: DataSection, tokenizer: Any, stop_token_ids: Collection[int] = ()
+) -> tuple[Split[Item], Split[Item] | None]:
+    train_source, eval_source = find_sources(section)
+    template, encoder = Template(section, tokenizer, stop_token_ids), Encoder(tokenizer)
+    settings = [type(task).__name__, section.model_dump(include=_SETTINGS), template.identity(), encoder.content_hash()]
+
+    def load(source: Source, limit: int | None) -> Split[Item]:
+        produce = partial(_records, task, source, section, template, encoder, limit)
+        store = cached_store([settings, source.content_hash(), limit], produce)
+        return Split(store, range(len(store)), task.item, _remarks(task, store.counts), store.fingerprint)
+
+    train = load(train_source, None)
+    if eval_source is not None:
+        return train, load(eval_source, section.eval_rows)
+    return _hold_out(train, section.eval_rows) if section.eval_rows else (train, None)
+
+
+def _hold_out(whole: Split[Item], count: int) -> tuple[Split[Item], Split[Item]]:
+    """Spread over the data, which may be sorted, and the same for every training seed."""
+    if count >= len(whole):
+        raise UserError(f"data.eval_rows is {count}, which leaves none of the {len(whole)} rows to train on. Lower it.")
+    order = permutation(len(whole), 0, 0)
+
+    def part(indices: NDArray[np.integer], name: str, remarks: str) -> Split[Item]:
+        fingerprint = hashlib.sha256(f"{whole.fingerprint} {name} {count}".encode()).hexdigest()
+        return Split(whole._store, np.sort(indices), whole._item, remarks, fingerprint)
+
+    return (
+        part(order[:-count], "train", f"{whole._remarks}, {count:,} held out"),
+        part(order[-count:], "eval", "held out of the training data"),
+    )

@@ -1,0 +1,116 @@
+"""The on-disk cache of tokenised rows: built once, by one process, and memory-mapped by all.
+
+An entry is a folder. `tokens.bin` (int32) and `extras.bin` (bytes: a loss mask, or JSON) hold the rows end to end;
+`ends.bin` (int64) holds where each row ends in the two; `meta.json` holds their sizes, the counts and the fingerprint.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import struct
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from lora_bridge.errors import UserError
+
+# Raise this whenever the same input would give other tokens, masks or files.
+FORMAT_VERSION = 1
+_FILES = ("tokens.bin", "extras.bin", "ends.bin")
+
+
+class Record(NamedTuple):
+    token_ids: list[int]
+    extra: bytes
+    target: bytes  # what the fingerprint covers besides the tokens
+
+
+# Yields the rows to keep, and counts what it has to report.
+Producer = Callable[[Counter[str]], Iterable[Record]]
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        meta = json.loads((folder / "meta.json").read_bytes())
+        if meta["sizes"] != [(folder / name).stat().st_size for name in _FILES]:
+            raise ValueError(f"{folder} is cut short")
+        self.fingerprint: str = meta["fingerprint"]
+        self.counts: dict[str, int] = meta["counts"]
+        self._tokens = np.memmap(folder / "tokens.bin", "<i4", "r")
+        self._extras = np.memmap(folder / "extras.bin", "u1", "r")
+        self._ends = np.memmap(folder / "ends.bin", "<i8", "r").reshape(-1, 2)
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def read(self, index: int) -> tuple[NDArray[np.int64], bytes]:
+        (token_start, extra_start), (token_end, extra_end) = self._ends[index : index + 2].tolist()
+        return np.array(self._tokens[token_start:token_end], np.int64), self._extras[extra_start:extra_end].tobytes()
+
+
+def _cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lora_bridge")
+    return Path(os.environ.get("LORA_BRIDGE_CACHE") or default).expanduser() / f"data-v{FORMAT_VERSION}"
+
+
+def _write(folder: Path, produce: Producer) -> None:
+    counts: Counter[str] = Counter()
+    digest = hashlib.sha256()
+    with ExitStack() as stack:
+        tokens, extras, ends, meta = files = [
+            stack.enter_context((folder / name).open("wb")) for name in (*_FILES, "meta.json")
+        ]
+        num_tokens = num_extra = 0
+        ends.write(struct.pack("<2q", 0, 0))
+        for token_ids, extra, target in produce(counts):
+            packed = struct.pack(f"<{len(token_ids)}i", *token_ids)
+            tokens.write(packed)
+            num_tokens += len(token_ids)
+            num_extra += extras.write(extra)
+            ends.write(struct.pack("<2q", num_tokens, num_extra))
+            digest.update(struct.pack("<2q", len(token_ids), len(target)) + packed + target)
+        sizes = [file.tell() for file in (tokens, extras, ends)]
+        meta.write(json.dumps({"fingerprint": digest.hexdigest(), "counts": counts, "sizes": sizes}).encode())
+        for file in files:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _open_if_whole(folder: Path) -> Store | None:
+    try:
+        return Store(folder)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def cached_store(key: object, produce: Producer) -> Store:
+    """The entry for `key`, any JSON value. If there is none, or it is damaged, one caller builds it and others wait."""
+    folder = _cache_folder() / hashlib.sha256(json.dumps(key, default=str).encode()).hexdigest()[:32]
+    if (store := _open_if_whole(folder)) is not None:
+        return store
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if (store := _open_if_whole(folder)) is not None:
+                return store
+            try:
+                partial.mkdir(exist_ok=True)  # A builder that was killed leaves one.
+                _write(partial, produce)
+                shutil.rmtree(folder, ignore_errors=True)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            return Store(folder)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the data cache in {folder.parent}: {error}. "
+            "Free some space, or set LORA_BRIDGE_CACHE to a folder that you can write to."
+        ) from None

@@ -1,0 +1,114 @@
+"""Finds the assistant's turns in a rendered conversation, with no help from generation markers.
+
+Rendering message by message fails on templates that depend on context: Qwen3 and gpt-oss drop earlier reasoning, and
+gpt-oss ends its last turn with another token. So the strings that open and close a turn are learnt once, from trial
+conversations, and then looked up in the whole render. Rows are escaped, so only the template can have written them.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from lora_bridge.data.encoder import Span
+from lora_bridge.data.escapes import any_of
+from lora_bridge.data.messages import Message
+from lora_bridge.data.rows import RowError
+from lora_bridge.errors import UserError
+
+Render = Callable[[list[Message], bool], str]  # messages, and whether to add the generation prompt
+
+_TEXTS = ("TrialQuestionOne", "TrialAnswerOne", "TrialQuestionTwo", "TrialAnswerTwo")
+_TRIAL = [{"role": role, "content": text} for role, text in zip(("user", "assistant") * 2, _TEXTS, strict=True)]
+_TRIAL_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {"id": "call00001", "type": "function", "function": {"name": "trial", "arguments": {"x": _TEXTS[1]}}}
+    ],
+}
+
+
+class TurnFinder:
+    def __init__(self, render: Render, added_tokens: Collection[str], special: Collection[str], stops: Collection[str]):
+        self._pieces = re.compile(f"{any_of(added_tokens)}|.", re.DOTALL)
+        special_token = re.compile(any_of(special))
+        question, answer, next_question, _ = _TEXTS
+        single = render(_TRIAL[:2], False)
+        if question not in single or answer not in single:
+            raise UserError("The chat template leaves out the user's or the assistant's text. Set data.chat_template.")
+        double = single
+        with suppress(RowError):  # Some templates take one exchange only.
+            double = render(_TRIAL, False)
+
+        prompted = render(_TRIAL[:1], True).rpartition(question)[2]
+        user_end = self._common_start(prompted, render(_TRIAL[:1], False).rpartition(question)[2])
+        # Mistral's templates have no generation prompt: there the end of the user's turn opens the assistant's.
+        self._opening = prompted[len(user_end) :] or prompted
+        skipped = len(prompted) - len(self._opening)
+        # The opening may go on beyond the header that all turns share, as with `<think>`.
+        self._header = self._opening
+        for text in (single, double):
+            self._header = self._common_start(self._header, text.partition(question)[2][skipped:])
+
+        last_end = single.rpartition(answer)[2]
+        earlier_end = double.partition(answer)[2].partition(next_question)[0]
+        self._stops = {*stops, *special_token.findall(last_end)[:1]}
+        with suppress(RowError):  # Not every template knows tools.
+            call_end = render([_TRIAL[0], _TRIAL_CALL], False).partition(answer)[2]
+            self._stops.update(special_token.findall(call_end)[-1:])
+        closers = self._stops | set(special_token.findall(earlier_end)[:1])
+        # With no token to end a turn, the text that leads to the next one ends it, and is not supervised.
+        self._separator = earlier_end if earlier_end.strip() and not special_token.search(earlier_end) else None
+        self._closer = re.compile(any_of(filter(None, [*closers, self._separator])))
+        self.reserved = [*closers, *(text for text in (self._header, self._separator) if text and text.strip())]
+
+    def _common_start(self, first: str, second: str) -> str:
+        """The longest common prefix that does not end inside an added token."""
+        pieces = []
+        for piece, other in zip(self._pieces.findall(first), self._pieces.findall(second), strict=False):
+            if piece != other:
+                break
+            pieces.append(piece)
+        return "".join(pieces)
+
+    def _end(self, text: str, position: int) -> int:
+        while closer := self._closer.search(text, position):
+            if closer.group() == self._separator:
+                return closer.start()
+            position = closer.end()
+            # gpt-oss closes its analysis and writes the next header itself, all within one turn.
+            if closer.group() in self._stops or not (self._header and text.startswith(self._header, position)):
+                return position
+        return len(text)
+
+    def _by_header(self, text: str) -> list[Span]:
+        spans: list[Span] = []
+        position = 0
+        while self._header.strip() and (found := text.find(self._header, position)) >= 0:
+            start = found + len(self._opening if text.startswith(self._opening, found) else self._header)
+            position = self._end(text, start)
+            spans.append((start, position))
+        return spans
+
+    def find(self, text: str, messages: list[Message], render: Render) -> list[tuple[list[int], Span]]:
+        """Each turn: the indices of its messages, and its span from after the header to the end of its stop token."""
+        turns = [[index] for index, message in enumerate(messages) if message["role"] == "assistant"]
+        spans = self._by_header(text)
+        if len(spans) == len(turns):
+            return list(zip(turns, spans, strict=True))
+        runs: list[list[int]] = []
+        for (index,) in turns:
+            if runs and runs[-1][-1] == index - 1:
+                runs[-1].append(index)
+            else:
+                runs.append([index])
+        if len(spans) == len(runs):
+            return list(zip(runs, spans, strict=True))
+        # Some turns have no header, as after a tool's result in Mistral's templates.
+        prompts = [render(messages[:index], True) for (index,) in turns]
+        if not all(map(text.startswith, prompts)):
+            raise RowError(
+                f"cannot find the {len(turns)} assistant turns in what the chat template makes of this row. "
+                "Check the order of the roles, or set data.chat_template."
+            )
+        return [(turn, (len(p), self._end(text, len(p)))) for turn, p in zip(turns, prompts, strict=True)]
