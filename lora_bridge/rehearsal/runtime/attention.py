@@ -79,7 +79,8 @@ def _check_context_parallel(layer: Any, given: dict[str, Any], layout: str, wind
         )
     if window[0] != torch.inf and exchange not in ("a2a", "all_gather"):
         raise ValueError(
-            f"TE runs a sliding window under context parallelism only with cp_comm_type 'a2a' or 'all_gather': {exchange!r}"
+            "TE runs a sliding window under context parallelism only with cp_comm_type 'a2a' or 'all_gather': "
+            f"{exchange!r}"
         )
     if layout == "thd" and any(given.get(f"cu_seqlens_{side}_padded") is None for side in ("q", "kv")):
         raise ValueError("TE needs cu_seqlens_q_padded and cu_seqlens_kv_padded under context parallelism.")

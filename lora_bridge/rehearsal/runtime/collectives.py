@@ -1,9 +1,12 @@
 """What NCCL can do and gloo cannot."""
 
+import threading
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+_SHORT_MESSAGE_BYTES = 64  # a tensor's shape, but not the tensor
 
 
 def all_gather(
@@ -22,3 +25,21 @@ def all_gather(
     for part, received in zip(tensor_list, gathered, strict=True):
         part.data.copy_(received[: part.numel()].view_as(part))
     return work if async_op else None
+
+
+def batch_isend_irecv(operations: list[dist.P2POp]) -> list[dist.Work]:
+    """`torch.distributed.batch_isend_irecv` in which nobody waits for a short message to be received.
+
+    NCCL buffers those, while a gloo send ends only once the peer receives. The interleaved pipeline schedule relies
+    on the buffer when it sends shapes ahead of tensors, and would deadlock without it.
+    """
+    awaited = []
+    for operation in operations:
+        buffered = operation.op is dist.isend and operation.tensor.nbytes <= _SHORT_MESSAGE_BYTES
+        tensor = operation.tensor.clone() if buffered else operation.tensor
+        work = operation.op(tensor, operation.peer, group=operation.group, tag=operation.tag)
+        if buffered:
+            threading.Thread(target=work.wait, daemon=True).start()  # gloo abandons a send that nobody holds
+        else:
+            awaited.append(work)
+    return awaited

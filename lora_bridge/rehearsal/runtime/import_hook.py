@@ -31,7 +31,9 @@ def _eager(function: Callable[..., Any] | None = None, **options: Any) -> Callab
     return _eager if function is None else function
 
 
-_STAND_INS = SimpleNamespace(cuda=device.cuda, eager=_eager, all_gather=collectives.all_gather)
+_STAND_INS = SimpleNamespace(
+    cuda=device.cuda, eager=_eager, all_gather=collectives.all_gather, batch_isend_irecv=collectives.batch_isend_irecv
+)
 
 
 def _within(name: str, packages: Sequence[str]) -> bool:

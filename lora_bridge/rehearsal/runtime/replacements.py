@@ -38,12 +38,29 @@ def _convert_split_sizes(module: Any) -> None:
     module.maybe_move_tensor_to_cpu = maybe_move_tensor_to_cpu
 
 
+def _release_groups(module: Any) -> None:
+    """megatron-core 0.16 forgets its groups without destroying them, and each gloo group holds threads and sockets."""
+    forget_groups = module.destroy_model_parallel
+
+    @functools.wraps(forget_groups)
+    def destroy_model_parallel(*args: Any, **kwargs: Any) -> None:
+        groups = list(getattr(module, "_global_process_group_list", None) or [])
+        forget_groups(*args, **kwargs)
+        module._global_process_group_list = None
+        for group in reversed(groups):
+            if group in torch.distributed.distributed_c10d._world.pg_map:
+                torch.distributed.destroy_process_group(group)
+
+    module.destroy_model_parallel = destroy_model_parallel
+
+
 def _replace_attention(module: Any) -> None:
     """TE's only plain-torch backend has no context parallelism."""
     module.DotProductAttention.forward = attention.forward_like(module.DotProductAttention.forward)
 
 
 AFTER_IMPORT: dict[str, Callable[[Any], None]] = {
+    "megatron.core.parallel_state": _release_groups,
     "megatron.core.tensor_parallel.random": _use_device_generator,
     "megatron.core.transformer.moe.moe_utils": _convert_split_sizes,
     "transformer_engine.common": _skip_shared_library,

@@ -16,6 +16,7 @@ _REPLACED = {
     "torch.compile": "eager",
     "torch.jit.script": "eager",
     "torch.distributed.all_gather": "all_gather",
+    "torch.distributed.batch_isend_irecv": "batch_isend_irecv",
 }
 _LAST_PARTS = {name.rpartition(".")[2] for name in _REPLACED}
 _TELLTALES = [word.encode() for word in ("cuda", "pin_memory", "record_stream", *_REPLACED)]
