@@ -61,7 +61,7 @@ def _conversation(values: dict[str, Any], layout: Layout, section: DataSection) 
     if layout.prompt:
         messages = _turns(values, layout.prompt, "user").messages
         if context := _optional_text(values, layout.context):
-            messages[-1]["content"] += f"\n\n{context}"
+            messages[-1]["content"] = "\n\n".join(filter(None, [messages[-1]["content"], context]))
         if len(messages) == 1 and not messages[0]["content"].strip():
             raise RowError(f"field {layout.prompt!r} is empty. Fill it, or remove the row.")
         if layout.prompt == "instruction":
@@ -117,16 +117,34 @@ def _question(values: dict[str, Any], layout: Layout, section: DataSection) -> Q
     return Question(conversation, label, {**fields, "prompt": asked[-1]})
 
 
+def _check_nothing_lacks(row: tuple[str, Layout], other_row: tuple[str, Layout]) -> None:
+    """Shapes may be mixed in a file, but a row that has lost a field must not pass for another shape."""
+    (where, layout), (elsewhere, other) = row, other_row
+    lacking = None
+    if layout.prompt and layout.prompt == other.context:
+        lacking = other.prompt
+    elif layout.prompt and not layout.label:
+        lacking = other.label
+    if lacking:
+        raise RowError(f"field {lacking!r} is missing, which {elsewhere} has. Add it, or remove the row.").at(where)
+
+
 def _read(
     source: Source, section: DataSection, for_sft: bool, parse: Callable[[dict[str, Any], Layout, DataSection], Example]
 ) -> Iterator[tuple[str, Example]]:
+    first: tuple[str, Layout] | None = None
     for where, raw in source.rows(partial(is_header, columns=section.columns, for_sft=for_sft)):
         try:
             check_limits(raw)
             values = with_plain_names(raw)
-            example = parse(values, find_layout(tuple(values), section.columns, for_sft), section)
+            layout = find_layout(tuple(values), section.columns, for_sft)
+            example = parse(values, layout, section)
         except RowError as error:
             raise error.at(where) from None
+        first = first or (where, layout)
+        if layout is not first[1]:
+            _check_nothing_lacks((where, layout), first)
+            _check_nothing_lacks(first, (where, layout))
         yield where, example
 
 

@@ -1,6 +1,7 @@
 """CSV and its relatives, as spreadsheets save them. Every cell stays text."""
 
 import csv
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import TextIO
@@ -58,7 +59,7 @@ def read_table_rows(stream: TextIO, name: str, is_header: HeaderTest) -> Iterato
             continue
         if not header:
             header = cells
-            if twice := [cell for cell in header if cell.strip() and header.count(cell) > 1]:
+            if twice := [cell for cell, count in Counter(header).items() if cell.strip() and count > 1]:
                 raise RowError(f"column {twice[0]!r} appears twice. Rename one.").at(where)
             continue
         if "".join(cells[len(header) :]).strip():

@@ -156,13 +156,15 @@ class Template:
                 turn = [messages[index] for index in indices]
                 self._check_kept(turn, text[start:end], is_last=indices[-1] == len(messages) - 1)
                 spans.append((start, end))
+        if not self._turn_finder.is_closed(text[slice(*spans[-1])]):
+            self.notes["get no stop token from the template"] += 1
         return Rendered(text, spans)
 
     def _check_kept(self, turn: list[Message], text: str, is_last: bool) -> None:
         """Templates pass over what they do not know, without a word. Earlier reasoning is dropped on purpose."""
         names = [call["function"]["name"] for message in turn for call in message.get("tool_calls", ())]
-        for name in set(names):
-            if text.count(name) < names.count(name):
+        for name, count in Counter(names).items():
+            if text.count(name) < count:
                 raise RowError(
                     f"field 'tool_calls': the chat template leaves out a call to {name!r}. "
                     "Give each call a message of its own, or set data.chat_template to a template that knows tools."

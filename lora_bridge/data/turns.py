@@ -8,6 +8,7 @@ conversations, and then looked up in the whole render. Rows are escaped, so only
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from itertools import groupby, pairwise
 
 from lora_bridge.data.encoder import Span
 from lora_bridge.data.escapes import any_of
@@ -90,25 +91,32 @@ class TurnFinder:
             spans.append((start, position))
         return spans
 
+    def is_closed(self, turn_text: str) -> bool:
+        return bool(self._closer.search(turn_text))
+
     def find(self, text: str, messages: list[Message], render: Render) -> list[tuple[list[int], Span]]:
         """Each turn: the indices of its messages, and its span from after the header to the end of its stop token."""
-        turns = [[index] for index, message in enumerate(messages) if message["role"] == "assistant"]
+        indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        turns = [[index] for index in indices]
         spans = self._by_header(text)
-        if len(spans) == len(turns):
-            return list(zip(turns, spans, strict=True))
-        runs: list[list[int]] = []
-        for (index,) in turns:
-            if runs and runs[-1][-1] == index - 1:
-                runs[-1].append(index)
-            else:
-                runs.append([index])
-        if len(spans) == len(runs):
-            return list(zip(runs, spans, strict=True))
-        # Some turns have no header, as after a tool's result in Mistral's templates.
-        prompts = [render(messages[:index], True) for (index,) in turns]
-        if not all(map(text.startswith, prompts)):
+        if len(spans) != len(turns):
+            # A template may join the assistant's consecutive messages into one turn.
+            runs = groupby(range(len(messages)), key=lambda index: messages[index]["role"])
+            joined = [list(run) for role, run in runs if role == "assistant"]
+            if len(spans) == len(joined):
+                turns = joined
+            else:  # Some turns have no header, as after a tool's result in Mistral's templates.
+                prompts = (render(messages[:index], True) for index in indices)
+                spans = [(len(prompt), self._end(text, len(prompt))) for prompt in prompts if text.startswith(prompt)]
+        if len(spans) != len(turns) or self._runs_on(text, spans, ends_conversation=indices[-1] == len(messages) - 1):
             raise RowError(
-                f"cannot find the {len(turns)} assistant turns in what the chat template makes of this row. "
+                f"cannot tell where the {len(indices)} assistant turns start and end under this chat template. "
                 "Check the order of the roles, or set data.chat_template."
             )
-        return [(turn, (len(p), self._end(text, len(p)))) for turn, p in zip(turns, prompts, strict=True)]
+        return list(zip(turns, spans, strict=True))
+
+    def _runs_on(self, text: str, spans: list[Span], ends_conversation: bool) -> bool:
+        """Whether a span reaches into someone else's message."""
+        overlap = any(end > start for (_, end), (start, _) in pairwise(spans))
+        start, end = spans[-1]
+        return overlap or (not ends_conversation and end == len(text) and not self.is_closed(text[start:]))

@@ -1,0 +1,191 @@
+"""Files as people save them, and rows in each shape."""
+
+import gzip
+import json
+import random
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from lora_bridge.data import json_rows
+from lora_bridge.data.check import check_data
+from lora_bridge.data.rows import MAX_ROW_CHARS
+from lora_bridge.data.sft import load_sft_data
+from lora_bridge.errors import UserError
+from lora_bridge.recipe.schema import DataSection
+from tests.data.tiny_tokenizer import chat, load_rows, supervised_texts
+
+PAIRS = [("Café, or\ntea?", "007"), ('Say "x"; go', "1.50")]
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(mark=",", header=("question", "answer")):
+    return f'{mark.join(header)}\n"Café, or\ntea?"{mark}007\n"Say ""x""; go"{mark}1.50\n'
+
+
+FORMS = {
+    "plain.jsonl": JSONL,
+    "bom.jsonl": JSONL.encode("utf-8-sig"),
+    "crlf.jsonl": JSONL.replace("\n", "\r\n"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "utf16-no-bom.jsonl": JSONL.encode("utf-16-be"),
+    "blank.jsonl": "\n" + JSONL.replace("\n", "\n \n"),
+    "no-newline.jsonl": JSONL.rstrip(),
+    "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "array.jsonl": json.dumps(ROWS),
+    "pretty.json": json.dumps(ROWS, indent=2),
+    "lines.json": JSONL,
+    "no suffix é": JSONL,
+    "case.jsonl": JSONL.replace('"question"', '" Question"').replace('"answer"', '"ANSWER "'),
+    "number.jsonl": JSONL.replace('"1.50"', "1.50"),
+    "plain.csv": table(),
+    "excel.csv": ("sep=;\n" + table(";")).replace("\n", "\r\n").encode("utf-8-sig"),
+    "tabs.txt": table("\t").encode("utf-16"),
+    "spaced.csv": table(", ", ("Question", "ANSWER")),
+    "title.csv": "My questions, 2024,\n\n" + table() + ",\n",
+    "zipped.csv.gz": gzip.compress(table().encode()),
+}
+
+
+def write(path, content):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(path)
+
+
+def assert_pairs(data, tokenizer):
+    expected = [tokenizer.apply_chat_template(chat(*pair), tokenize=False) for pair in PAIRS]
+    assert [tokenizer.decode(sample.token_ids) for sample in data] == expected
+    assert [supervised_texts(sample, tokenizer) for sample in data] == [[f"{a}<|im_end|>"] for _, a in PAIRS]
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_file_forms(name, tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write(tmp_path / name, FORMS[name])
+    section = DataSection(path=f"~/{name}")
+    check_data(section, "sft")
+    data = load_sft_data(section, tokenizer).train
+    assert_pairs(data, tokenizer)
+    assert data.fingerprint == load_rows(tmp_path, ROWS, tokenizer).fingerprint
+
+
+def parts(text):
+    return [{"type": "text", "text": text[:2]}, {"type": "text", "text": text[2:]}]
+
+
+SHAPES = {
+    "messages": lambda q, a: {"messages": chat(q, a), "prompt": "unused"},
+    "messages as text": lambda q, a: {"messages": json.dumps(chat(q, a))},
+    "parts": lambda q, a: {"messages": chat(parts(q), parts(a))},
+    "roles": lambda q, a: {"Messages": [{"Role": " User", "Content": q}, {"Role": "ASSISTANT ", "Content": a}]},
+    "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
+    "completion": lambda q, a: {"prompt": q, "completion": a},
+    "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a, "text": "unused"},
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_row_shapes_in_json_and_parquet(shape, tmp_path, tokenizer):
+    rows = [SHAPES[shape](*pair) for pair in PAIRS]
+    assert_pairs(load_rows(tmp_path, rows, tokenizer), tokenizer)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    assert_pairs(load_sft_data(DataSection(path=str(tmp_path / "rows.parquet")), tokenizer).train, tokenizer)
+
+
+def test_named_columns(tmp_path, tokenizer):
+    rows = [{"My Ask": q, "gold": {"text": a}, "answer": "unused"} for q, a in PAIRS]
+    assert_pairs(
+        load_rows(tmp_path, rows, tokenizer, columns={"prompt": "my ask", "completion": "gold.text"}), tokenizer
+    )
+
+
+def test_alpaca_input_history_and_system(tmp_path, tokenizer):
+    row = {"instruction": "Add", "input": "1 2", "output": 3, "history": [["Hi", "Yo"]], "system": "S"}
+    messages = [{"role": "system", "content": "S"}, *chat("Hi", "Yo", "Add\n\n1 2", "3")]
+    sample = load_rows(tmp_path, [row], tokenizer)[0]
+    assert tokenizer.decode(sample.token_ids) == tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_json_is_read_across_chunk_ends(indent, tmp_path, monkeypatch):
+    rng = random.Random(0)
+    rows = [{"a": "".join(rng.choices('x\n"]},😀', k=rng.randrange(30))), "b": [1.5e-7, True, None]} for _ in range(50)]
+    path = write(tmp_path / "rows.json", json.dumps(rows, indent=indent))
+    for size in range(1, 12):
+        monkeypatch.setattr(json_rows, "_CHUNK_CHARS", size)
+        with open(path) as stream:
+            assert [row.values for row in json_rows.read_json_rows(stream, "")] == rows
+
+
+BAD = {
+    "syntax.jsonl": (JSONL + '\n{"question": "q" "answer": 1}\n', "line 4: not valid JSON"),
+    "cut.jsonl": (JSONL + '{"question": "q', "line 3: not valid JSON"),
+    "cut.json": (json.dumps(ROWS)[:-1], "no closing"),
+    "missing.jsonl": (JSONL + '{"question": "q"}', "line 3: no field holds the completion"),
+    "lost.jsonl": (
+        '{"input": "i", "output": "o"}\n{"instruction": "q", "input": "i", "output": "o"}',
+        "line 1: field 'instruction' is missing",
+    ),
+    "null.json": ('[{"question": "q", "answer": null}]', r"line 1 \(row 1\): field 'answer' is missing"),
+    "nan.jsonl": ('{"question": "q", "answer": NaN}', "field 'answer' is missing"),
+    "twice.jsonl": ('{"text": "a", "text": "b"}', "'text' appears twice"),
+    "twins.jsonl": ('{"text": "a", "Text": "b"}', "differ only in letter case"),
+    "ambiguous.csv": ("problem,solution,answer\na,b,c\n", "Choose one with data.columns.completion"),
+    "role.jsonl": ('{"messages": [{"role": "usr", "content": "q"}]}', r"line 1: field 'messages\[0\].role'"),
+    "image.jsonl": (json.dumps({"messages": chat([{"type": "image"}])}), "type 'image'"),
+    "latin.csv": (table().encode("cp1252"), "line 2: field 'question' is not valid UTF-8"),
+    "ragged.csv": (table() + "a,b,c\n", "line 5: the row has 3 cells"),
+    "short.csv": (table() + "a\n", "line 5: field 'answer' is missing"),
+    "quote.csv": (table() + '"a,b\nc,d\n', "line 5: not valid CSV"),
+    "unknown.csv": ("a;b\n1;2\n", "The row has 'a', 'b'"),
+    "empty.jsonl": ("\n", "has no rows"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "Cannot read"),
+    "cut.parquet": (b"PAR1abc", "not a whole Parquet file"),
+    "book.xlsx": (b"PK\x03\x04", "Excel workbook"),
+    "deep.jsonl": ('{"text": "a", "x": ' + "[" * 70 + "]" * 70 + "}", "nested more than 64"),
+    "deeper.jsonl": ('{"x": ' + "[" * 100_000, "nested more than 64"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_bad_files_are_named(name, tmp_path, tokenizer):
+    content, message = BAD[name]
+    section = DataSection(path=write(tmp_path / name, content))
+    for read in (lambda: check_data(section, "sft"), lambda: load_sft_data(section, tokenizer)):
+        with pytest.raises(UserError, match=message) as caught:
+            read()
+        assert name in str(caught.value)
+
+
+@pytest.mark.parametrize(("name", "start"), [("big.jsonl", '{"text": "'), ("big.csv", "text\n")])
+def test_row_size_limit(name, start, tmp_path):
+    with pytest.raises(UserError, match="over the limit"):
+        check_data(DataSection(path=write(tmp_path / name, start + "x" * (MAX_ROW_CHARS + 1))), "sft")
+
+
+def test_missing_file_names_its_neighbour(tmp_path):
+    path = write(tmp_path / "train.jsonl", JSONL)
+    with pytest.raises(UserError, match=r"data.eval_path: there is no file .* Did you mean 'train.jsonl'"):
+        check_data(DataSection(path=path, eval_path=str(tmp_path / "trian.jsonl")), "sft")
+    with pytest.raises(UserError, match="has no splits"):
+        check_data(DataSection(path=path, eval_split="test"), "sft")
+
+
+def test_data_set_folder(tmp_path, tokenizer, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hf")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    folder = tmp_path / "set"
+    folder.mkdir()
+    for split, rows in (("train", ROWS), ("test", ROWS[::-1])):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / f"{split}.parquet")
+    datasets.load_dataset(str(folder)).save_to_disk(tmp_path / "saved")
+    for path in (folder, tmp_path / "saved"):
+        data = load_sft_data(DataSection(path=str(path), eval_split="test"), tokenizer)
+        assert_pairs(data.train, tokenizer)
+        assert_pairs(data.eval[::-1], tokenizer)
+    with pytest.raises(UserError, match="Cannot load the data set"):
+        load_sft_data(DataSection(path=str(folder), split="absent"), tokenizer)
