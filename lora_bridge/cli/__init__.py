@@ -5,6 +5,7 @@ imported, and it imports torch inside `run`, after the checks that need none.
 """
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -15,11 +16,14 @@ from lora_bridge.errors import UserError, did_you_mean
 _COMMANDS = {
     "train": "train an adapter from a recipe",
     "recipes": "list the recipes that come with the package",
+    "doctor": "report the platform and check each expert backend on it",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status: 2 for a user's mistake."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
+        sys.stdout.reconfigure(encoding="utf-8")  # Recipes and answers are not ASCII, whatever the locale says.
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except UserError as error:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.keys import KEYS, SECTIONS, RecipeKey, describe_unknown, mapping_that_holds
-from lora_bridge.recipe.locations import INPUT_PATH_KEYS, absolute, find_recipe, resolve_input
+from lora_bridge.recipe.locations import INPUT_PATH_KEYS, absolute, find_recipe, resolve_input, resolve_reward
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.recipe.secrets import holds_secret, redact
 from lora_bridge.recipe.yaml_text import MAX_BYTES, Unquoted, format_yaml, guess_types, parse_yaml, read_text
@@ -155,6 +155,8 @@ class _Draft:
             raise UserError(describe_unknown(name))
         if name == "output_dir" and "\0" in value:
             raise UserError("output_dir has a null character. Put single quotes around a value with backslashes.")
+        if key.name == "grpo.reward":
+            value = resolve_reward(value, folder)
         self.values[key.name] = absolute(value) if name == "output_dir" else value
         self.origins[key.name] = (where, folder)
 

@@ -55,6 +55,16 @@ def resolve_input(text: str, folder: Path | None) -> str:
     return absolute(text, folder) if text.startswith(("~", "./", "../")) else text
 
 
+def resolve_reward(spec: str | dict[str, float], folder: Path | None) -> str | dict[str, float]:
+    """`spec` with the file of each `file.py:name` resolved."""
+
+    def resolve(name: str) -> str:
+        file, _, function = name.rpartition(":")
+        return f"{resolve_input(file, folder)}:{function}" if file.endswith(".py") else name
+
+    return resolve(spec) if isinstance(spec, str) else {resolve(name): weight for name, weight in spec.items()}
+
+
 def _exists(text: str, folder: Path) -> bool:
     path = os.path.expanduser(text)
     return os.path.exists(folder / path) or ("*" in path and any(glob.iglob(path, root_dir=folder)))

@@ -83,7 +83,7 @@ def parse_yaml(text: str, source: str) -> Any:
         return _Expander().expand(documents[0], depth=0) if documents else None
     except yaml.MarkedYAMLError as error:
         # PyYAML's own message quotes the line, which might hold a secret.
-        raise UserError(_describe(error, source)) from None
+        raise UserError(_describe(error, text, source)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UserError(f"{source}, line {line}: remove the control character U+{error.character:04X}.") from None
@@ -106,7 +106,7 @@ def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-def _describe(error: yaml.MarkedYAMLError, source: str) -> str:
+def _describe(error: yaml.MarkedYAMLError, text: str, source: str) -> str:
     where = f"{source}, line {error.problem_mark.line + 1}" if error.problem_mark else source
     problem = str(error.problem)
     if type(error) is yaml.MarkedYAMLError:
@@ -115,6 +115,11 @@ def _describe(error: yaml.MarkedYAMLError, source: str) -> str:
         problem += f" ({error.context}, from line {error.context_mark.line + 1})"
     if "'\\t'" in problem:
         fix = "Use spaces, not tabs."
+    elif "'`'" in problem:
+        fix = "Remove Markdown's ``` lines."
+    elif space := re.search(r"(^|:) *\xa0", text, flags=re.M):
+        line = text.count("\n", 0, space.end()) + 1
+        fix = f"Line {line} has a no-break space: replace each with a plain space."
     elif "alias" in problem:
         fix = "Put quotes around a value that starts with '*'."
     elif "escape" in problem:

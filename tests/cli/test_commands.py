@@ -84,6 +84,12 @@ def test_a_mistyped_key_is_refused_before_torch_is_imported(entry, python_path):
     assert not imported & {"torch", "transformers", "numpy"}
 
 
+def test_show_works_in_an_ascii_locale():
+    Path("e.yaml").write_text("extends: r.yaml\ndata.system_prompt: Réponds\n", encoding="utf-8")
+    result = python(SCRIPT, "--recipe", "e.yaml", "--show", LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert yaml.safe_load(result.stdout)["data"]["system_prompt"] == "Réponds"
+
+
 def test_torchrun_passes_our_flags_on_and_one_rank_shows():
     result = python(*TORCHRUN, SCRIPT, "--recipe", "r.yaml", "--rehearse", "--show", "lora.rank=5")
     assert result.returncode == 0, result.stderr

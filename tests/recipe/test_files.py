@@ -9,11 +9,12 @@ from lora_bridge.recipe import dump_recipe, load_recipe, locations, shipped_reci
 from lora_bridge.recipe.keys import KEYS
 
 ROOT = Path(__file__).parents[2]
-TEXT = "model:\n  path: org/model\ndata:\n  path: org/data\n  system_prompt: |-\n    Réponds\n    vite\ntrain:\n  lr: 3e-4\n"
+TEXT = "model: {path: org/model}\ndata:\n  path: org/data\n  system_prompt: |-\n    Réponds\n    vite\ntrain.lr: 3e-4\n"
 
 
 def test_every_shipped_recipe_loads_and_has_a_description():
     recipes = shipped_recipes()
+    assert recipes
     assert sorted(recipes.values()) == sorted((ROOT / "recipes").rglob("*.y*ml"))
     for name, path in recipes.items():
         assert load_recipe(name).output_dir == str(Path.cwd() / "runs" / name)
@@ -49,7 +50,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, raw):
 
 def test_an_unknown_encoding_is_named_not_guessed(tmp_path):
     (tmp_path / "r.yaml").write_bytes(TEXT.encode("cp1252"))
-    with pytest.raises(UserError, match=r"line 6.*Save the file as UTF-8"):
+    with pytest.raises(UserError, match=r"line 5.*Save the file as UTF-8"):
         load_recipe(tmp_path / "r.yaml")
 
 
@@ -91,6 +92,8 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}
         ("lora: {targets: [*.q_proj]}\n", "quotes around a value that starts with"),
         ("task: !!python/name:os.getcwd ''\n", "do not use the tag"),
         ("task: \x07\n", "line 3: remove the control character"),
+        ("```\n", "Markdown"),
+        ("task:\xa0sft\nlog:\n", "Line 3 has a no-break space"),
         ("format_version: 2\n", "format_version is '2'"),
         ("output_dir:\n", "output_dir is empty"),
         ("extends: [a, b]\n", "name one"),
@@ -201,3 +204,10 @@ def test_a_secret_is_refused_and_not_repeated(write, line):
 
 def test_special_tokens_are_not_taken_for_secrets(write):
     assert load_recipe(write("data.template_args: {eos_token: </s>}")).data.template_args == {"eos_token": "</s>"}
+
+
+def test_a_reward_file_is_found_beside_the_recipe(write):
+    file = write(name="sub/mine.py")
+    assert locations.resolve_reward("mine.py:f", file.parent) == f"{file}:f"
+    weights = {"math": 1, "mine:f": 2, "mine.py:f": 3}
+    assert locations.resolve_reward(weights, file.parent) == {"math": 1, "mine:f": 2, f"{file}:f": 3}

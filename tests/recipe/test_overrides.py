@@ -14,8 +14,9 @@ from lora_bridge.recipe.keys import KEYS
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
+LETTERS = "aZ9 \t\r\0\x1b\x85\xa0é中\u2028\ufeff🙂/<>|%@`?"
 awkward_text = (
-    st.text() | st.text("01e.-_:#[]{},'\"*&!~= \n\\") | st.sampled_from(["007", "1e-4", "no", "08", "<<", "="])
+    st.text(LETTERS) | st.text("01e.-_:#[]{},'\"*&!~= \n\\") | st.sampled_from(["007", "1e-4", "no", "08", "<<", "="])
 )
 
 
