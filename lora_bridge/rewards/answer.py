@@ -1,0 +1,55 @@
+"""A sampled answer, and which part of it is graded."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+_SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^|\uff5c<>\s]{1,64}[|\uff5c]>")  # DeepSeek's have full-width bars.
+_HARMONY_TURN = "<|start|>assistant"
+_HARMONY_FINAL = re.compile(r"<\|channel\|>\s*final\b[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>")
+_HARMONY_END = re.compile(r"<\|(?:end|return|call|start|channel)\|>")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`prompt` and `completion` are decoded with their special tokens, less the completion's final stop token."""
+
+    prompt: str
+    completion: str
+    label: str | None = None
+    fields: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def response(self) -> str:
+        """What the model says to the user, without its reasoning. Empty if it never got that far."""
+        _, turn, prefill = self.prompt.rpartition(_HARMONY_TURN)
+        if turn and (not prefill or prefill.startswith("<|channel|>")):
+            text = _final_channel(prefill, self.completion)
+        elif "<|channel|>" in self.completion:
+            text = _final_channel("", self.completion)
+        else:
+            text = _after_thinking(self.prompt, self.completion)
+        return _SPECIAL_TOKEN.sub(" ", text).strip()
+
+
+def _final_channel(prefill: str, completion: str) -> str:
+    turn = prefill + completion
+    headers = list(_HARMONY_FINAL.finditer(turn))
+    if not headers:
+        return ""
+    return _HARMONY_END.split(turn[max(headers[-1].end(), len(prefill)) :], maxsplit=1)[0]
+
+
+def _after_thinking(prompt: str, completion: str) -> str:
+    _, closed, rest = completion.rpartition("</think>")
+    is_still_thinking = "<think>" in rest or (not closed and _opens_thinking(prompt))
+    return "" if is_still_thinking else rest
+
+
+def _opens_thinking(prompt: str) -> bool:
+    # Only the assistant's own turn counts: an instruction may well mention the tag.
+    *earlier, last_turn = _SPECIAL_TOKEN.split(prompt)
+    if earlier:
+        return "<think>" in last_turn.rpartition("</think>")[2]
+    return prompt.rstrip().endswith("<think>")

@@ -1,0 +1,74 @@
+"""The built-in rewards that only scan text. Each takes linear time, so they run in the trainer's process."""
+
+import re
+from fractions import Fraction
+
+# A minus after a digit or a bracket is a subtraction, not a sign.
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?")
+# "#### 2. Add the rest" is a Markdown heading, not GSM8K's answer mark.
+_HASH_MARK = re.compile(rf"####[ *]{{0,8}}((?>{_NUMBER.pattern}))(?![.):] +\S)")
+_MAX_DIGITS = 1000
+
+
+def gsm8k(response: str, label: str) -> bool:
+    """The last number of the marked answer or, with no mark, of the whole response."""
+    return last_number(marked_answer(response) or response, label)
+
+
+def last_number(response: str, label: str) -> bool:
+    expected = _value(_plain_numbers(reference_answer(label)))
+    if expected is None:
+        raise ValueError(f"the label {label[-80:]!r} is not a number, nor ends in '#### NUMBER'. Try the math reward")
+    numbers = _NUMBER.findall(_plain_numbers(response))
+    return bool(numbers) and _value(numbers[-1]) == expected
+
+
+def exact_match(response: str, label: str) -> bool:
+    return bool(response) and label.strip() in (response, marked_answer(response))
+
+
+def has_format(response: str) -> bool:
+    return bool(marked_answer(response))
+
+
+def marked_answer(text: str) -> str | None:
+    r"""What is in the last <answer> tags, else after the last ####, else in the last \boxed{}."""
+    _, opened, rest = text.rpartition("<answer>")
+    if opened and "</answer>" in rest:
+        inside = rest.partition("</answer>")[0].strip()
+        return _last_boxed(inside) or inside
+    if numbers := _HASH_MARK.findall(_plain_numbers(text)):
+        return numbers[-1]
+    return _last_boxed(text)
+
+
+def reference_answer(label: str) -> str:
+    """A label's final answer. Data sets often give a worked solution."""
+    if "####" in label and "\n" not in (last := label.rpartition("####")[2].strip()):
+        return last
+    return _last_boxed(label) or label.strip()
+
+
+def _last_boxed(text: str) -> str | None:
+    _, opened, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", rest if opened else ""):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return rest[: brace.start()].strip()
+    return None
+
+
+def _plain_numbers(text: str) -> str:
+    """Without currency signs, and with LaTeX's ways to write a number undone."""
+    text = re.sub(r"\\?[$€£]|\\!", "", text).replace("\N{MINUS SIGN}", "-")
+    text = re.sub(r"(?<=\d)(?:\{,\}|\\,|[\u2009\u202f])(?=\d{3})", ",", text)
+    return re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
+
+
+def _value(number: str) -> Fraction | None:
+    if len(number) > _MAX_DIGITS or not _NUMBER.fullmatch(number):
+        return None
+    numerator, _, denominator = number.replace(",", "").partition("/")
+    divisor = int(denominator or 1)
+    return Fraction(numerator) / divisor if divisor else None

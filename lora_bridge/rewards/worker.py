@@ -1,0 +1,133 @@
+"""Runs one reward function in a process of its own, which can be killed whatever it is doing.
+
+The process is a fresh interpreter: a fork would share the trainer's CUDA and NCCL state, and multiprocessing's spawn
+would import the trainer's main module again. The two ends exchange JSON, one answer at a time.
+"""
+
+import faulthandler
+import json
+import os
+import signal
+import subprocess
+import sys
+import traceback
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from lora_bridge.errors import UserError
+from lora_bridge.rewards.answer import Answer
+from lora_bridge.rewards.functions import RewardFunction, import_function
+
+_IMPORT_SECONDS = 300.0
+_ORPHAN_GRACE_SECONDS = 2.0
+_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
+# With these, a library that the reward uses would take the worker for one of the trainer's ranks.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class WorkerError(Exception):
+    """The function raised, hung or died. The message says which."""
+
+
+class Worker:
+    """The trainer's end. After a hang or a crash, the next call starts a new process."""
+
+    def __init__(self, spec: str, timeout_seconds: float) -> None:
+        self._spec, self._timeout_seconds, self._folder = spec, timeout_seconds, os.getcwd()
+        self.needs_label: bool = self._start()
+
+    def __call__(self, answer: Answer) -> float:
+        if not self._stop.alive or self._process.poll() is not None:
+            self._stop()
+            self._start()
+        return self._request(vars(answer), self._timeout_seconds)
+
+    def close(self) -> None:
+        self._stop()
+
+    def _start(self) -> bool:
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _BOOTSTRAP, str(theirs.fileno()), *map(str, sys.path), self._folder],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                cwd=self._folder,
+                env={name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES},
+                # Ctrl-C is the trainer's to handle, and a group lets us end what the function has started.
+                start_new_session=True,
+            )
+        self._stop = weakref.finalize(self, _kill, self._process, self._connection, os.getpid())
+        try:
+            return self._request({"spec": self._spec, "seconds": self._timeout_seconds}, _IMPORT_SECONDS)
+        except WorkerError:
+            self._stop()
+            raise
+
+    def _request(self, message: Mapping[str, Any], seconds: float) -> Any:
+        encoded, reply = json.dumps(message, default=_as_json).encode(), None
+        try:
+            self._connection.send_bytes(encoded)
+            if not self._connection.poll(seconds):
+                raise WorkerError(f"gave no result within {seconds:g} s, and was stopped")
+            reply = json.loads(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            self._stop()
+            raise WorkerError(f"its process died (exit status {self._process.returncode})") from None
+        finally:
+            if reply is None:  # Also after Ctrl-C: a late reply must not pass for the next answer's.
+                self._stop()
+        if "error" in reply:
+            raise WorkerError(reply["error"])
+        return reply["result"]
+
+
+def _kill(process: subprocess.Popen[bytes], connection: Connection, owner: int) -> None:
+    if os.getpid() == owner:  # A fork of the trainer inherits this finalizer.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    connection.close()
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def serve(descriptor: int) -> None:
+    """The worker's end: loads the function, then grades answers until the trainer goes away."""
+    os.set_inheritable(descriptor, False)
+    del sys.argv[1:]
+    connection = Connection(descriptor)
+    function, seconds = None, _IMPORT_SECONDS
+    with suppress(EOFError, OSError), open(os.devnull, "w") as nowhere:
+        while True:
+            request = json.loads(connection.recv_bytes())
+            # If the trainer is killed, nobody is left to end a hang. This watchdog is a C thread, and needs no GIL.
+            faulthandler.dump_traceback_later(2 * seconds + _ORPHAN_GRACE_SECONDS, exit=True, file=nowhere)
+            reply: dict[str, Any]
+            try:
+                if function is None:
+                    function, seconds = RewardFunction(import_function(request["spec"])), request["seconds"]
+                    reply = {"result": function.needs_label}
+                else:
+                    reply = {"result": function(Answer(**request))}
+            except BaseException as error:  # Graders that run sampled code meet SystemExit too.
+                reply = {"error": _describe(error)}
+            faulthandler.cancel_dump_traceback_later()
+            connection.send_bytes(json.dumps(reply).encode())
+    os._exit(0)  # Without waiting for threads that the function may have left.
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    ours = (os.path.dirname(__file__), "<frozen", os.path.dirname(os.__file__) + "/importlib")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error!s:.500}{where}"
