@@ -166,7 +166,11 @@ def _names(projection: Projection) -> list[str]:
     if projection.num_experts and projection.leaf == "gate_up_proj":
         leaves += _FUSED_HALVES
     megatron_parent = re.sub(r"^.*?\blayers\.", "decoder.layers.", parent)
-    for ours, theirs in (("self_attn", "self_attention"), ("block_sparse_moe", "mlp"), ("shared_expert", "shared_experts")):
+    for ours, theirs in (
+        ("self_attn", "self_attention"),
+        ("block_sparse_moe", "mlp"),
+        ("shared_expert", "shared_experts"),
+    ):
         megatron_parent = re.sub(rf"\b{ours}\b", theirs, megatron_parent)
     megatron_leaves = ("router",) if projection.role == "router" else _MEGATRON_NAMES.get(projection.leaf, ())
     return [f"{parent}.{leaf}" for leaf in leaves] + [f"{megatron_parent}.{leaf}" for leaf in megatron_leaves]

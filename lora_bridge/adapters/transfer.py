@@ -20,14 +20,14 @@ _MESSAGE_ELEMENTS = 2**26
 
 def collect_weights(adapters: Sequence[Adapter], *, sharded: bool, value_of: ValueOf = Tensor.detach) -> AdapterWeights:
     """A copy of the whole adapter on the CPU, in fp32. If `sharded`, every rank must call it and each gets it all."""
-    local = {
-        (adapter.layout, factor): value_of(adapter.factor(factor)) for adapter in adapters for factor in FACTORS
-    }
+    local = {(adapter.layout, factor): value_of(adapter.factor(factor)) for adapter in adapters for factor in FACTORS}
     weights: AdapterWeights = {}
-    for (layout, factor), value in _parts_of_all_ranks(local) if sharded else local.items():
+    for (layout, factor), value in _parts_of_all_ranks(local) if sharded and dist.is_initialized() else local.items():
         for projection in layout.projections:
             if projection.name not in weights:
-                a, b = (torch.empty(layout.whole_shape(f, projection), dtype=torch.float32, device="cpu") for f in FACTORS)
+                a, b = (
+                    torch.empty(layout.whole_shape(f, projection), dtype=torch.float32, device="cpu") for f in FACTORS
+                )
                 weights[projection.name] = Factors(projection, layout.plans[projection.name], a, b)
         layout.place(factor, value.cpu().float(), {name: weights[name].factor(factor) for name in layout.plans})
     return weights
@@ -49,6 +49,8 @@ def assign_weights(adapters: Sequence[Adapter], weights: AdapterWeights) -> None
 
 def gather_objects(value: object) -> list:
     """Every rank's `value`, which must hold no tensors."""
+    if not dist.is_initialized():
+        return [value]
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values

@@ -22,6 +22,14 @@ def has_experts_interface(module: nn.Module) -> bool:
     return all(hasattr(module, flag) for flag in ("is_transposed", "has_gate", "has_bias", "config", "down_proj"))
 
 
+def experts_obstacle(experts: Any) -> str | None:
+    if getattr(experts, "has_post_expert_norm", False):
+        return "experts that end in a norm are not supported. Exclude 'experts'."
+    if experts.down_proj.element_size() < 2:
+        return "its experts are quantised. Load the checkpoint dequantised, or exclude 'experts'."
+    return None
+
+
 def expert_weights(experts: Any) -> dict[str, Tensor]:
     """The two projections by name, each viewed as [E, O, I]."""
     keys = ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")

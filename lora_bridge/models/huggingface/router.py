@@ -21,7 +21,9 @@ def _adapted_forward(router: nn.Module, forward: Callable, *args: Any, **kwargs:
     with _AdaptLinear(router) as mode:
         result = forward(*args, **kwargs)
     if mode.num_products != 1:
-        raise UserError(f"Cannot adapt {type(router).__name__}: it is not one linear product. Drop the target 'router'.")
+        raise UserError(
+            f"Cannot adapt {type(router).__name__}: it is not one linear product. Drop the target 'router'."
+        )
     return result
 
 

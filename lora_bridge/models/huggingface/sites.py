@@ -9,7 +9,12 @@ from torch import Tensor, nn
 from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.layout import LayerLayout
 from lora_bridge.errors import UserError
-from lora_bridge.models.huggingface.experts import attach_to_experts, expert_weights, has_experts_interface
+from lora_bridge.models.huggingface.experts import (
+    attach_to_experts,
+    expert_weights,
+    experts_obstacle,
+    has_experts_interface,
+)
 from lora_bridge.models.huggingface.router import attach_to_router
 from lora_bridge.models.sites import ModelSites, Site
 from lora_bridge.spec import Projection, Role
@@ -36,8 +41,10 @@ def _sites(name: str, module: nn.Module) -> Iterator[Site]:
         top_k = next((value for key in _TOP_K_KEYS if isinstance(value := getattr(module.config, key, None), int)), 0)
         for key, weight_EOI in expert_weights(module).items():
             num_experts, out_features, in_features = weight_EOI.shape
-            projection = Projection(f"{name}.{key}", "experts", in_features, out_features, num_experts, top_k, is_module=False)
-            yield _site(projection, weight_EOI, partial(attach_to_experts, module, key), _experts_obstacle(module))
+            projection = Projection(
+                f"{name}.{key}", "experts", in_features, out_features, num_experts, top_k, is_module=False
+            )
+            yield _site(projection, weight_EOI, partial(attach_to_experts, module, key), experts_obstacle(module))
     elif isinstance(module, nn.Linear):
         role = "router" if leaf in _ROUTER_NAMES else _role(name)
         projection = Projection(name, role, module.in_features, module.out_features)
@@ -62,14 +69,6 @@ def _site(projection: Projection, weight: Tensor, attach: Any, obstacle: str | N
     return Site(LayerLayout.whole(projection), weight.device, weight.dtype, attach, obstacle=obstacle)
 
 
-def _experts_obstacle(experts: Any) -> str | None:
-    if getattr(experts, "has_post_expert_norm", False):
-        return "experts that end in a norm are not supported. Exclude 'experts'."
-    if experts.down_proj.element_size() < 2:
-        return "its experts are quantised. Load the checkpoint dequantised, or exclude 'experts'."
-    return None
-
-
 def _role(name: str) -> Role:
     parents = name.split(".")[:-1]
     if "experts" in parents:
@@ -89,5 +88,6 @@ def _add_adapter(linear: Any, args: tuple, kwargs: dict[str, Tensor], output: Te
 def _keep_recompute_connected(model: Any) -> None:
     # Re-entrant recompute gives a layer no backward pass unless its input needs a gradient, and the embeddings are
     # frozen now. transformers does this itself when recompute is turned on later.
-    if getattr(model, "is_gradient_checkpointing", False):
+    flags = ("is_activation_checkpointing", "is_gradient_checkpointing")  # the newer name first
+    if next((getattr(model, flag) for flag in flags if hasattr(model, flag)), False):
         model.enable_input_require_grads()

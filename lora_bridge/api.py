@@ -1,0 +1,81 @@
+"""The public functions. Each takes a transformers model, or a Megatron model or its list of chunks."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import torch.distributed as dist
+
+from lora_bridge.adapters.adapter import disabled
+from lora_bridge.adapters.transfer import gather_objects
+from lora_bridge.adapters.weights import initial_factors
+from lora_bridge.errors import UserError
+from lora_bridge.formats.peft import read_peft, write_peft
+from lora_bridge.formats.peft_config import plan_from_config
+from lora_bridge.models import families
+from lora_bridge.models.families import Model
+from lora_bridge.models.sites import attach_adapters
+from lora_bridge.spec import LoraSpec, plan_adapters
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+_Model = TypeVar("_Model", bound=Model)
+
+
+def inject(model: _Model, spec: "LoraSpec | LoraConfig") -> _Model:
+    """Adds adapters in place, freezes the base, and returns `model`. Call it before wrapping the model in DDP."""
+    sites = families.find_sites(model)
+    if isinstance(spec, LoraSpec):
+        plans = plan_adapters(spec, sites.projections)
+    elif hasattr(spec, "peft_type"):
+        plans, spec = plan_from_config(spec.to_dict(), sites.projections), LoraSpec()
+    else:
+        raise UserError(f"inject takes a LoraSpec or a peft.LoraConfig, not a {type(spec).__name__}.")
+    seed = spec.seed
+    attach_adapters(sites, plans, lambda p: initial_factors(p, plans[p.name], seed), spec.backend)
+    return model
+
+
+def adapters_disabled(model: Model) -> AbstractContextManager[None]:
+    """Inside this context the model computes what its base does. It nests."""
+    return disabled(families.adapters_of(model))
+
+
+def save_adapter(model: Model, path: str | PathLike[str], *, base_model: str | None = None) -> None:
+    """Writes the adapter as a folder that PEFT loads. `base_model` is recorded in it, by default the model's own name.
+
+    On a Megatron model every rank must call it, and rank 0 writes. On a transformers model any rank that calls it
+    writes its own copy, and no other has to.
+    """
+    weights = families.get_weights(model)
+    base_model = base_model or getattr(model, "name_or_path", None) or None
+
+    def write() -> None:
+        write_peft(weights, Path(path).expanduser(), base_model)
+
+    if families.is_megatron(model):
+        _on_first_rank(write)
+    else:
+        write()
+
+
+def load_adapter(model: _Model, path: str | PathLike[str]) -> _Model:
+    """Loads an adapter, injecting first if the model has none. If it does not fit, the model is left as it was."""
+    sites = families.find_sites(model)
+    families.set_weights(model, sites, read_peft(Path(path).expanduser(), sites.projections))
+    return model
+
+
+def _on_first_rank(action: Callable[[], None]) -> None:
+    """Runs `action` on rank 0. All ranks return once it is done, or raise its error."""
+    failure = None
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        try:
+            action()
+        except UserError as error:
+            failure = str(error)
+    if failure := gather_objects(failure)[0]:
+        raise UserError(failure)

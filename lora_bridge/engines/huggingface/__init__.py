@@ -1,0 +1,1 @@
+"""The transformers engine: one device, or plain data parallelism."""

@@ -1,0 +1,84 @@
+"""Loading a transformers model and readying it for packed training."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
+
+from lora_bridge.adapters.precision import product_dtype
+from lora_bridge.engines.logprobs import OutputHead
+from lora_bridge.engines.protocol import ModelSource
+from lora_bridge.errors import UserError
+from lora_bridge.models.huggingface.attention import use_attention_patterns
+from lora_bridge.models.huggingface.experts import (
+    expert_weights,
+    experts_obstacle,
+    has_experts_interface,
+    use_grouped_experts,
+)
+
+_PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
+
+
+def load_config(source: ModelSource) -> Any:
+    try:
+        return AutoConfig.from_pretrained(source.path, **source.hub_options)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the config of model.path={source.path}: {error}") from None
+
+
+def load_skeleton(source: ModelSource) -> Any:
+    """The model on the meta device: its shapes, with no weights downloaded or allocated."""
+    config = load_config(source)
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+    except ValueError:
+        raise UserError(f"model.path={source.path} is a {config.model_type}, not a causal language model.") from None
+
+
+def load_model(source: ModelSource, device: torch.device) -> Any:
+    quantization = getattr(load_config(source), "quantization_config", None) or {}
+    options = (
+        {"quantization_config": Mxfp4Config(dequantize=True)} if quantization.get("quant_method") == "mxfp4" else {}
+    )
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source.path,
+            dtype=source.dtype,
+            device_map=device,
+            output_loading_info=True,
+            **source.hub_options,
+            **options,
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load model.path={source.path}: {error}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{source.path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
+    return model
+
+
+def prepare_model(model: Any) -> None:
+    """Switches to our attention and experts, and to the dtype that this device multiplies well."""
+    kinds = set(getattr(model.config, "layer_types", None) or ()) - _PACKABLE_LAYERS
+    if kinds or not model._supports_attention_backend:
+        reason = f"has {', '.join(sorted(kinds))} layers" if kinds else "does not use transformers' attention interface"
+        raise UserError(f"{type(model).__name__} {reason}, so its samples cannot be packed. Use `inject` in a trainer.")
+    use_attention_patterns(model)
+    stacks = set()
+    for module in list(model.modules()):
+        if has_experts_interface(module) and experts_obstacle(module) is None:
+            use_grouped_experts(module)
+            stacks.update(getattr(module, key) for key in expert_weights(module))
+    # Expert stacks are most of the model, and stay as they are: their product widens one expert at a time.
+    for parameter in model.parameters():
+        if parameter not in stacks and parameter.is_floating_point():
+            parameter.data = parameter.data.to(product_dtype(parameter.device, parameter.dtype))
+
+
+def output_head(model: Any) -> OutputHead:
+    linear: nn.Linear = model.get_output_embeddings()
+    config = model.config
+    multiplier = (getattr(config, "logit_scale", None) or 1.0) / getattr(config, "logits_scaling", 1.0)
+    return OutputHead(linear.weight, linear.bias, multiplier, getattr(config, "final_logit_softcapping", None))

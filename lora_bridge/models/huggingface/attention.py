@@ -1,0 +1,122 @@
+"""Our implementation of transformers' attention interface: the caller of the model says which keys each query sees.
+
+Shapes: B batch; N query heads; M key heads; Q queries; K keys; D head size.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lora_bridge.adapters.grouped import ALIGNMENT
+from lora_bridge.errors import UserError
+
+_IMPLEMENTATION = "lora_bridge"
+# Queries per call where a mask is needed, which bounds the mask's size.
+_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """A query sees the last `window` keys, its own included. `sinks_N` are logits that take weight but give no value."""
+
+    index: int
+    scale: float
+    window: int | None
+    sinks_N: Tensor | None
+
+
+class AttentionPattern(Protocol):
+    """Passed to the model as `attention_pattern`. Takes [B, heads, tokens, D] and returns [B, Q, N, D]."""
+
+    def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
+
+
+def use_attention_patterns(model: Any) -> None:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_IMPLEMENTATION, _attention)
+    model.config._attn_implementation = _IMPLEMENTATION
+
+
+@contextmanager
+def stock_attention(model: Any) -> Iterator[None]:
+    """For calls that pass no pattern, such as `generate`."""
+    before, model.config._attn_implementation = model.config._attn_implementation, "eager"
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = before
+
+
+def causal_attention(layer: AttentionLayer, query_BNQD: Tensor, key_BMKD: Tensor, value_BMKD: Tensor) -> Tensor:
+    """Attention of the last Q of K positions. Returns [B, N, Q, D], and never holds a Q x K score matrix per head."""
+    num_queries, num_keys = query_BNQD.shape[2], key_BMKD.shape[2]
+    window = min(layer.window or num_keys, num_keys)
+    if num_queries == num_keys == window:
+        return masked_attention(layer, query_BNQD, key_BMKD, value_BMKD, None)
+    blocks, start = [], num_keys - num_queries
+    for block_BNQD in query_BNQD.split(_BLOCK, dim=2):
+        first, end = max(0, start - window + 1), start + block_BNQD.shape[2]
+        positions_K = torch.arange(first, end, device=query_BNQD.device)
+        distance_QK = positions_K[start - first :, None] - positions_K
+        visible_QK = (distance_QK >= 0) & (distance_QK < window)
+        blocks.append(
+            masked_attention(layer, block_BNQD, key_BMKD[:, :, first:end], value_BMKD[:, :, first:end], visible_QK)
+        )
+        start = end
+    return torch.cat(blocks, dim=2)
+
+
+def masked_attention(
+    layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None
+) -> Tensor:
+    """One fused attention call. `visible` broadcasts to [B, N, Q, K]; None means causal, with Q equal to K."""
+    num_queries, value_size = query.shape[2], value.shape[3]
+    if layer.sinks_N is not None:
+        # Fused kernels know no sinks. So a sink becomes a first key with a zero value, along an extra feature in which
+        # each query holds its head's sink logit.
+        sinks = (layer.sinks_N / layer.scale).to(query.dtype).view(1, -1, 1, 1).expand(*query.shape[:3], 1)
+        query = torch.cat([query, F.pad(sinks, (0, ALIGNMENT - 1))], dim=3)
+        key, value = (F.pad(x, (0, ALIGNMENT, 1, 0)) for x in (key, value))
+        key[:, :, 0, -ALIGNMENT] = 1
+        if visible is None:
+            query = F.pad(query, (0, 0, 1, 0))  # keeps the causal diagonal in place
+        else:
+            visible = F.pad(visible, (1, 0), value=True)
+    if query.is_cuda and (visible is not None or query.dtype == torch.float32):
+        # The CUDA kernel that takes masks and fp32 does not take grouped keys.
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    output = F.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        visible,
+        is_causal=visible is None,
+        scale=layer.scale,
+        enable_gqa=key.shape[1] != query.shape[1],
+    )
+    return output[:, :, -num_queries:, :value_size]
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    softcap: float | None = None,
+    attention_pattern: AttentionPattern | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    if attention_pattern is None or softcap is not None or attention_mask is not None:
+        raise UserError(f"{type(module).__name__} needs a kind of attention that this engine cannot pack.")
+    layer = AttentionLayer(module.layer_idx, scaling or query.shape[-1] ** -0.5, sliding_window, s_aux)
+    return attention_pattern(layer, query, key, value), None

@@ -1,0 +1,1 @@
+"""Adapters on megatron-core and Transformer Engine layers."""

@@ -1,0 +1,95 @@
+"""Turning a recipe into a task and an engine."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoTokenizer, GenerationConfig
+from transformers.utils import logging as transformers_logging
+
+from lora_bridge.adapters.weights import initial_factors
+from lora_bridge.engines.huggingface.engine import TransformersEngine, process_state
+from lora_bridge.engines.huggingface.loading import load_model, load_skeleton
+from lora_bridge.engines.protocol import Engine, EngineSettings, ModelSource
+from lora_bridge.errors import UserError
+from lora_bridge.formats.peft import read_peft
+from lora_bridge.models import families
+from lora_bridge.models.sites import attach_adapters
+from lora_bridge.recipe.schema import ModelSection, Recipe
+from lora_bridge.spec import FactorPlan, Projection, plan_adapters
+from lora_bridge.training.console import is_first_rank, say, show_adapters
+from lora_bridge.training.engine_choice import EngineName, megatron_settings
+from lora_bridge.training.sft import SftTask
+from lora_bridge.training.task import Task
+
+
+def model_source(model: ModelSection) -> ModelSource:
+    return ModelSource(model.path, getattr(torch, model.dtype), model.revision, model.trust_remote_code)
+
+
+def load_tokenizer(model: ModelSection) -> tuple[Any, set[int]]:
+    """The tokenizer, and all of the model's stop tokens."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            model.path, revision=model.revision, trust_remote_code=model.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load the tokenizer of model.path={model.path}: {error}") from None
+    stop_token_ids = {tokenizer.eos_token_id}
+    with suppress(OSError):  # many models have no generation config
+        more = GenerationConfig.from_pretrained(model.path, revision=model.revision).eos_token_id
+        stop_token_ids.update(more if isinstance(more, list) else [more])
+    return tokenizer, stop_token_ids - {None}
+
+
+def build_task(recipe: Recipe) -> Task:
+    return SftTask(recipe, *load_tokenizer(recipe.model))
+
+
+def plan_recipe(recipe: Recipe, projections: list[Projection]) -> tuple[dict[str, FactorPlan], Any]:
+    """The plans, and a function from a projection to its initial factors."""
+    if recipe.lora.init_from is None:
+        plans = plan_adapters(recipe.lora_spec(), projections)
+        return plans, lambda projection: initial_factors(projection, plans[projection.name], recipe.train.seed)
+    weights = read_peft(Path(recipe.lora.init_from), projections)
+    plans = {name: replace(factors.plan, dropout=recipe.lora.dropout) for name, factors in weights.items()}
+    return plans, lambda projection: weights[projection.name]
+
+
+def build_engine(recipe: Recipe, name: EngineName) -> Engine:
+    train, source = recipe.train, model_source(recipe.model)
+    settings = EngineSettings(
+        micro_batch_size=train.micro_batch_size,
+        recompute=train.recompute,
+        betas=train.betas,
+        eps=train.eps,
+        weight_decay=train.weight_decay,
+        max_grad_norm=train.max_grad_norm,
+        b_lr_ratio=recipe.lora.b_lr_ratio,
+    )
+    # Planned on a model without weights, so that a bad target or adapter is refused before any download.
+    projections = families.find_sites(load_skeleton(source)).projections
+    plans, factors_of = plan_recipe(recipe, projections)
+    if recipe.lora.init_from:
+        say(f"Targets, ranks and scales are those of lora.init_from, {recipe.lora.init_from}.")
+    show_adapters(projections, plans)
+
+    def inject(chunks: list[nn.Module]) -> None:
+        sites = families.find_sites(chunks)
+        if missing := plans.keys() - {projection.name for projection in sites.projections}:
+            raise UserError(f"The {name} engine cannot adapt {min(missing)}. Add it to lora.exclude.")
+        attach_adapters(sites, plans, factors_of, recipe.lora.backend)
+
+    if not is_first_rank():
+        transformers_logging.disable_progress_bar()
+    if name == "transformers":
+        return TransformersEngine(load_model(source, process_state().device), inject, settings)
+
+    from lora_bridge.engines.megatron.engine import MegatronEngine
+    from lora_bridge.engines.megatron.loading import load_chunks
+
+    megatron = megatron_settings(recipe)
+    return MegatronEngine(load_chunks(source, settings, megatron), inject, settings, megatron)

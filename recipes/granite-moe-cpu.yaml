@@ -1,0 +1,26 @@
+# The demo: attention and expert adapters on a real 32-expert model, in minutes on a CPU.
+# It learns to turn a shop order into one line of a fixed format. The rows are generated.
+engine: transformers
+model:
+  path: ibm-granite/granite-3.1-1b-a400m-instruct
+  dtype: bfloat16
+lora:
+  rank: 8
+  alpha: 32
+  targets: [attention, experts]
+data:
+  path: generated:orders
+  eval_split: test
+  eval_rows: 16
+  system_prompt: You take orders.
+  max_length: 128
+train:
+  steps: 24
+  batch_size: 8
+  micro_batch_size: 8
+  lr: 1.0e-3
+  warmup_steps: 3
+  schedule: linear
+  eval_every: 8
+log:
+  sample_answer: true
