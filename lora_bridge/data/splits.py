@@ -1,6 +1,7 @@
 """The training and held-out rows of a recipe, tokenised through the cache. SFT and GRPO differ only in a `Task`."""
 
 import hashlib
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -26,6 +27,7 @@ Item = TypeVar("Item")
 TOO_LONG = "too long"
 NOTHING_TO_SUPERVISE = "with nothing to supervise"
 _CUT = "cut to data.max_length"
+_REPORT_EVERY_ROWS = 50_000
 _BATCH_ROWS = 256
 _BATCH_CHARS = 1 << 20
 _SETTINGS = {"columns", "system_prompt", "template_args", "max_length", "too_long"}
@@ -129,6 +131,8 @@ def _records(
                     counts[_CUT] += 1
                 yield record
                 kept += 1
+                if kept % _REPORT_EVERY_ROWS == 0:
+                    print(f"Tokenised {kept:,} rows of {source}", file=sys.stderr)
                 if kept == limit:
                     return
     if not kept:
