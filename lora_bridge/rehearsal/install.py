@@ -19,15 +19,14 @@ from lora_bridge.rehearsal.location import INSTALL_COMMAND, te_source_folder
 _IMPORTED_BY_TE = ["einops", "pydantic"]
 _IMPORTED_BY_BRIDGE = [
     "datasets>=2.20",
-    "diffusers>=0.36",
     "omegaconf>=2.3",
     "peft>=0.20,<=0.21.0",
     "pillow",
     "transformers>=5.21.1,<5.24",
 ]
 
-if sys.version_info >= (3, 12):
-    WITH_DEPENDENCIES = ["megatron-core==0.21.*", *_IMPORTED_BY_TE, *_IMPORTED_BY_BRIDGE]
+if sys.version_info >= (3, 12):  # this megatron-core imports triton, which a CPU build of torch does not bring
+    WITH_DEPENDENCIES = ["megatron-core==0.21.*", "triton", *_IMPORTED_BY_TE, *_IMPORTED_BY_BRIDGE]
     WITHOUT_DEPENDENCIES = ["megatron-bridge==0.8.0"]
     TE_SOURCE = "transformer-engine==2.21.0"
 else:  # Bridge 0.8 and megatron-core 0.21 need Python 3.12
