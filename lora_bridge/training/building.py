@@ -46,7 +46,7 @@ def load_tokenizer(model: ModelSection) -> tuple[Any, set[int]]:
 
 
 def build_task(recipe: Recipe) -> Task:
-    return SftTask(recipe, *load_tokenizer(recipe.model))
+    return SftTask(recipe, model_source(recipe.model), *load_tokenizer(recipe.model))
 
 
 def plan_recipe(recipe: Recipe, projections: list[Projection]) -> tuple[dict[str, FactorPlan], Any]:

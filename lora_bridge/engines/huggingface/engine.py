@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,12 @@ from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.batching import ScoreSheet, deal_micro_batches
 from lora_bridge.engines.huggingface.loading import output_head, prepare_model
-from lora_bridge.engines.huggingface.packing import pack_samples
+from lora_bridge.engines.huggingface.packing import Pack, pack_samples
 from lora_bridge.engines.logprobs import token_logprobs
 from lora_bridge.engines.protocol import EngineSettings, Injector, OptimizerState, SampleLoss, Scoring, TokenScores
 from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.attention import stock_attention
+from lora_bridge.models.huggingface.routing import replayed_routes
 
 _PLAIN = Scoring()
 
@@ -111,14 +113,15 @@ class TransformersEngine:
         sheet = ScoreSheet(samples, self.device)
         rank, num_ranks = self.processes.process_index, self.processes.num_processes
         for batch in filter(None, deal_micro_batches(samples, self.settings.micro_batch_size, rank, num_ranks)):
-            logprobs, entropy = self._forward([samples[index] for index in batch], scoring)
-            sheet.record(batch, logprobs, entropy)
-            if loss is not None:
-                sheet.loss(batch, logprobs, loss).backward()
+            pack = pack_samples([samples[index] for index in batch], self.device)
+            with nullcontext() if pack.routes_TYK is None else replayed_routes(self.model, pack.routes_TYK):
+                logprobs, entropy = self._forward(pack, scoring)
+                sheet.record(batch, logprobs, entropy)
+                if loss is not None:
+                    sheet.loss(batch, logprobs, loss).backward()
         return sheet.finish()
 
-    def _forward(self, samples: Sequence[Sample], scoring: Scoring) -> tuple[Tensor, Tensor]:
-        pack = pack_samples(samples, self.device)
+    def _forward(self, pack: Pack, scoring: Scoring) -> tuple[Tensor, Tensor]:
         hidden_TH = self.model.base_model(
             input_ids=pack.token_ids_T[None],
             position_ids=pack.positions_T[None],
@@ -139,7 +142,8 @@ class TransformersEngine:
         token_ids = np.arange(3, 13) * 7 % len(self.head.weight_VH)
         first, second = (Sample(ids, np.arange(len(ids)) > 0) for ids in (token_ids[:4], token_ids[4:]))
         other_first = Sample(first.token_ids[::-1], first.supervised)
-        ours, after_other = (self._forward([s, second], _PLAIN)[0][3:] for s in (first, other_first))
+        packs = (pack_samples([sample, second], self.device) for sample in (first, other_first))
+        ours, after_other = (self._forward(pack, _PLAIN)[0][3:] for pack in packs)
         ids = torch.from_numpy(second.token_ids).to(self.device)
         with stock_attention(self.model):
             logits = self.model(input_ids=ids[None], use_cache=False).logits[0, :-1]

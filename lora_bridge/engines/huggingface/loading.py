@@ -49,6 +49,7 @@ def load_model(source: ModelSource, device: torch.device) -> Any:
             dtype=source.dtype,
             device_map=device,
             output_loading_info=True,
+            use_kernels=False,  # on by default in newer transformers, and they would skip the adapters
             **source.hub_options,
             **options,
         )

@@ -1,0 +1,153 @@
+"""Sampling from a transformers model in this process. The ranks of a run share the prompts out.
+
+Shapes: G prompts; B rows of a batch; L those still live; H hidden; V vocabulary; T new tokens; Y routers; K top-k.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lora_bridge.adapters.transfer import gather_objects
+from lora_bridge.adapters.weights import AdapterWeights
+from lora_bridge.errors import UserError
+from lora_bridge.models.huggingface.attention import AttentionPattern
+from lora_bridge.models.huggingface.routing import recorded_routes
+from lora_bridge.rollouts.cache import GroupCache
+from lora_bridge.rollouts.protocol import Completion, Decoding, Request
+
+# Prompt tokens per forward pass, which bounds the activations.
+_PREFILL_TOKENS = 8192
+
+
+class LocalSampler:
+    """`model` takes attention patterns, and `logits` turns its hidden states into fp32 logits.
+
+    `load_weights` is for a model that is a copy of the one that trains.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        logits: Callable[[Tensor], Tensor],
+        batch_size: int,
+        load_weights: Callable[[AdapterWeights], None] | None = None,
+    ) -> None:
+        self._model, self._logits, self._batch_size, self._load_weights = model, logits, batch_size, load_weights
+        self._device = model.device
+
+    def update(self, weights: Callable[[], AdapterWeights]) -> None:
+        if self._load_weights is not None:
+            self._load_weights(weights())
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
+        rank, num_ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        mine = requests[rank::num_ranks]
+        groups = []
+        for batch in _batches([len(request.seeds) for request in mine], self._batch_size):
+            groups += self._sample_batch([mine[index] for index in batch], decoding)
+        shares = gather_objects(groups)
+        groups = [shares[index % num_ranks][index // num_ranks] for index in range(len(requests))]
+        if not all(np.isfinite(completion.logprobs).all() for group in groups for completion in group):
+            raise UserError("The model's logits are not finite. If training has diverged, lower train.lr.")
+        return groups
+
+    def close(self) -> None:
+        pass
+
+    @torch.no_grad()
+    def _sample_batch(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
+        sizes = [len(request.seeds) for request in requests]
+        cache = GroupCache([len(request.token_ids) for request in requests], sizes, self._device)
+        hidden_GH, prompt_routes = self._prefill(requests, cache, decoding)
+        logits_LV = self._logits(hidden_GH)[cache.groups_L]
+
+        # A row's random numbers come from its own seed, so no batching or layout changes what it samples.
+        limit = decoding.max_new_tokens
+        draws_BT = np.stack([np.random.RandomState(s).random_sample(limit) for r in requests for s in r.seeds])
+        tokens_BT, logprobs_BT = np.zeros(draws_BT.shape, np.int64), np.zeros(draws_BT.shape, np.float32)
+        routes: list[list[np.ndarray]] = [[] for _ in draws_BT]
+        lengths_B, live_L = np.zeros(len(draws_BT), np.int64), np.arange(len(draws_BT))
+        for index in range(limit):
+            draws_L = torch.from_numpy(draws_BT[live_L, index]).to(self._device)
+            tokens_L, logprobs_L = _draw(logits_LV, draws_L, decoding.temperature)
+            tokens_BT[live_L, index], logprobs_BT[live_L, index] = tokens_L.cpu().numpy(), logprobs_L.cpu().numpy()
+            lengths_B[live_L] += 1
+            finished = [token in decoding.stop_token_ids for token in tokens_BT[live_L, index].tolist()]
+            if all(finished) or index == limit - 1:
+                break
+            if any(finished):
+                order = cache.drop(finished)
+                live_L, tokens_L = live_L[order], tokens_L[order]
+            hidden_LH, routes_LYK = self._forward(tokens_L, cache.advance(), cache, decoding)
+            logits_LV = self._logits(hidden_LH)
+            if routes_LYK is not None:
+                for row, route_YK in zip(live_L, routes_LYK, strict=True):
+                    routes[row].append(route_YK[None])
+
+        groups: list[list[Completion]] = [[] for _ in requests]
+        for row, group in enumerate(np.repeat(np.arange(len(requests)), sizes)):
+            tokens, logprobs = (values[row, : lengths_B[row]].copy() for values in (tokens_BT, logprobs_BT))
+            route = np.concatenate([prompt_routes[group], *routes[row]]) if decoding.record_routes else None
+            groups[group].append(Completion(tokens, logprobs, int(tokens[-1]) not in decoding.stop_token_ids, route))
+        return groups
+
+    def _prefill(
+        self, requests: Sequence[Request], cache: GroupCache, decoding: Decoding
+    ) -> tuple[Tensor, list[np.ndarray]]:
+        """Fills the cache. Returns each prompt's last hidden state, and its routes if they are recorded."""
+        last_states, routes = [], []
+        for batch in _batches([len(request.token_ids) for request in requests], _PREFILL_TOKENS):
+            prompts = [torch.tensor(requests[index].token_ids, dtype=torch.int64) for index in batch]
+            positions = torch.cat([torch.arange(len(prompt)) for prompt in prompts])
+            hidden, chosen = self._forward(torch.cat(prompts), positions, cache.prefill(batch), decoding)
+            ends = np.cumsum([len(prompt) for prompt in prompts])
+            last_states.append(hidden[(ends - 1).tolist()])
+            if chosen is not None:
+                routes += np.split(chosen, ends[:-1])
+        return torch.cat(last_states), routes
+
+    def _forward(
+        self, token_ids: Tensor, positions: Tensor, pattern: AttentionPattern, decoding: Decoding
+    ) -> tuple[Tensor, np.ndarray | None]:
+        def hidden_states() -> Tensor:
+            return self._model.base_model(
+                input_ids=token_ids.to(self._device)[None],
+                position_ids=positions.to(self._device)[None],
+                use_cache=False,
+                attention_pattern=pattern,
+            ).last_hidden_state[0]
+
+        if not decoding.record_routes:
+            return hidden_states(), None
+        with recorded_routes(self._model) as chosen:
+            hidden = hidden_states()
+        return hidden, torch.stack(chosen, dim=1).to(torch.int16).cpu().numpy()
+
+
+def _draw(logits_LV: Tensor, draws_L: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """The token at which the cumulative probability passes each uniform draw, and its log-probability."""
+    logprobs_LV = (logits_LV / (temperature or 1)).log_softmax(1)
+    if temperature == 0:
+        tokens_L1 = logprobs_LV.argmax(1, keepdim=True)
+    else:
+        # fp64, since near 1 an fp32 sum no longer grows by the probability of a rare token.
+        cumulative_LV = logprobs_LV.exp().cumsum(1, dtype=torch.float64)
+        tokens_L1 = torch.searchsorted(cumulative_LV, draws_L[:, None] * cumulative_LV[:, -1:], right=True)
+        tokens_L1.clamp_(max=logits_LV.shape[1] - 1)
+    return tokens_L1.squeeze(1), logprobs_LV.gather(1, tokens_L1).squeeze(1)
+
+
+def _batches(sizes: Sequence[int], limit: int) -> Iterator[range]:
+    """Runs of indices whose sizes add up to at most `limit`. A larger item is a run of its own."""
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if index > start and total + size > limit:
+            yield range(start, index)
+            start, total = index, 0
+        total += size
+    if sizes:
+        yield range(start, len(sizes))

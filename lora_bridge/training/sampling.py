@@ -1,0 +1,49 @@
+"""The in-process sampler of either engine."""
+
+from functools import partial
+
+import torch
+
+from lora_bridge.adapters.precision import product_dtype
+from lora_bridge.adapters.transfer import gather_objects
+from lora_bridge.engines.huggingface.engine import TransformersEngine
+from lora_bridge.engines.huggingface.loading import load_model, load_skeleton, output_head, prepare_model
+from lora_bridge.engines.protocol import Engine, ModelSource
+from lora_bridge.errors import UserError
+from lora_bridge.models import families
+from lora_bridge.rollouts.local import LocalSampler
+
+
+def local_sampler(engine: Engine, source: ModelSource, batch_size: int) -> LocalSampler:
+    """Samples from the engine's own model or, on Megatron, from a whole transformers copy on every rank.
+
+    Call its `update` before the first use.
+    """
+    if isinstance(engine, TransformersEngine):
+        return LocalSampler(engine.model, engine.head.logits, batch_size)
+    if shortfall := copy_shortfall(engine, source):
+        raise UserError(f"{shortfall} Sample on a server: set rollout.backend to vllm or sglang, and rollout.url.")
+    model = load_model(source, _device(engine)).eval()
+    prepare_model(model)
+    load_weights = partial(families.set_weights, model, families.find_sites(model))
+    return LocalSampler(model, output_head(model).logits, batch_size, load_weights)
+
+
+def copy_shortfall(engine: Engine, source: ModelSource) -> str | None:
+    """Says so if sampling needs a copy of the model, and some rank's accelerator has no room for it."""
+    device = _device(engine)
+    if isinstance(engine, TransformersEngine) or device.type == "cpu":
+        return None
+    needed = load_skeleton(source).num_parameters() * product_dtype(device, source.dtype).itemsize
+    torch.accelerator.empty_cache()
+    free = min(gather_objects(torch.get_device_module(device).mem_get_info(device)[0]))
+    if needed < free:
+        return None
+    return (
+        f"To sample in the same process, the Megatron engine needs a whole copy of the model on every GPU: "
+        f"{needed / 1e9:.0f} GB, where {free / 1e9:.0f} GB are free."
+    )
+
+
+def _device(engine: Engine) -> torch.device:
+    return next(engine.chunks[0].parameters()).device
