@@ -48,12 +48,17 @@ def check_device_generator():
     assert torch.equal(torch.get_rng_state(), cpu_state)
 
 
-def check_groups_are_released():
-    before = len(dist.distributed_c10d._world.pg_map)
-    parallel_state.initialize_model_parallel(1, 2)
-    assert len(dist.distributed_c10d._world.pg_map) > before
-    parallel_state.destroy_model_parallel()
-    assert len(dist.distributed_c10d._world.pg_map) == before
+def check_groups_do_not_pile_up():
+    seen, live = [], []
+    for tp, pp in [(2, 1), (1, 2)] * 2:
+        parallel_state.initialize_model_parallel(tp, pp)
+        seen.append(parallel_state.get_tensor_model_parallel_group())
+        dist.all_reduce(count := torch.ones(1), group=seen[-1])
+        assert count.item() == tp
+        parallel_state.destroy_model_parallel()
+        live.append(len(dist.distributed_c10d._world.pg_map))
+    assert seen[:2] == seen[2:]
+    assert live[1] == live[3]
 
 
 def check_missing_kernel():

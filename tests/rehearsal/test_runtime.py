@@ -19,7 +19,7 @@ CHECKS = [
     "uneven_all_gather",
     "short_sends_are_buffered",
     "device_generator",
-    "groups_are_released",
+    "groups_do_not_pile_up",
     "missing_kernel",
     "other_code_sees_no_gpu",
 ]

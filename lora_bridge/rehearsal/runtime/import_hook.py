@@ -14,6 +14,9 @@ from lora_bridge.rehearsal.runtime.replacements import AFTER_IMPORT
 
 _RETARGETED = ("megatron", "transformer_engine")
 
+# What these have loaded lasts as long as the process, so later garbage collections can skip it.
+_LARGE = ("megatron.bridge", "megatron.core", "transformer_engine.pytorch")
+
 # GPU kernels written in Python. They import triton or onnx, which a CPU machine need not have.
 _EMPTIED = (
     "transformer_engine.common.triton",
@@ -81,5 +84,7 @@ class _RetargetingLoader(SourceFileLoader):
         finally:
             if collecting:
                 gc.enable()
+        if module.__name__ in _LARGE:
+            gc.freeze()
         if replace := AFTER_IMPORT.get(module.__name__):
             replace(module)

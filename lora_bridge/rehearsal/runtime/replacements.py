@@ -38,20 +38,27 @@ def _convert_split_sizes(module: Any) -> None:
     module.maybe_move_tensor_to_cpu = maybe_move_tensor_to_cpu
 
 
-def _release_groups(module: Any) -> None:
-    """megatron-core 0.16 forgets its groups without destroying them, and each gloo group holds threads and sockets."""
-    forget_groups = module.destroy_model_parallel
+def _reuse_groups(module: Any) -> None:
+    """Keeps process groups from one parallel state to the next, so that a process can try layout after layout.
 
-    @functools.wraps(forget_groups)
-    def destroy_model_parallel(*args: Any, **kwargs: Any) -> None:
-        groups = list(getattr(module, "_global_process_group_list", None) or [])
-        forget_groups(*args, **kwargs)
-        module._global_process_group_list = None
-        for group in reversed(groups):
-            if group in torch.distributed.distributed_c10d._world.pg_map:
-                torch.distributed.destroy_process_group(group)
+    A gloo group holds its threads and sockets while anything refers to it, even once destroyed, and megatron-core
+    0.16's MoE models are never freed.
+    """
+    create_anew = module.create_group
+    groups: dict[tuple[Any, ...], Any] = {}
 
-    module.destroy_model_parallel = destroy_model_parallel
+    def create_group(ranks: Any = None, timeout: Any = None, backend: str | None = None, **options: Any) -> Any:
+        if backend is not None or ranks is None:  # Megatron destroys its explicit gloo groups one by one
+            return create_anew(ranks, timeout, backend, **options)
+        world = torch.distributed.group.WORLD
+        if any(key[0] is not world for key in groups):
+            groups.clear()
+        key = (world, tuple(ranks), timeout, options.get("group_desc"))
+        if key not in groups:
+            groups[key] = torch.distributed.new_group(ranks, timeout, **options)
+        return groups[key]
+
+    module.create_group = create_group
 
 
 def _replace_attention(module: Any) -> None:
@@ -60,7 +67,7 @@ def _replace_attention(module: Any) -> None:
 
 
 AFTER_IMPORT: dict[str, Callable[[Any], None]] = {
-    "megatron.core.parallel_state": _release_groups,
+    "megatron.core.parallel_state": _reuse_groups,
     "megatron.core.tensor_parallel.random": _use_device_generator,
     "megatron.core.transformer.moe.moe_utils": _convert_split_sizes,
     "transformer_engine.common": _skip_shared_library,
