@@ -37,7 +37,7 @@ def batch_isend_irecv(operations: list[dist.P2POp]) -> list[dist.Work]:
     for operation in operations:
         buffered = operation.op is dist.isend and operation.tensor.nbytes <= _SHORT_MESSAGE_BYTES
         tensor = operation.tensor.clone() if buffered else operation.tensor
-        work = operation.op(tensor, operation.peer, group=operation.group, tag=operation.tag)
+        work: Any = operation.op(tensor, operation.peer, group=operation.group, tag=operation.tag)
         if buffered:
             threading.Thread(target=work.wait, daemon=True).start()  # gloo abandons a send that nobody holds
         else:

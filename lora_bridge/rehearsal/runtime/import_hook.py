@@ -58,7 +58,7 @@ class _Finder(MetaPathFinder):
 
     def _find_elsewhere(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         """Editable installs bring finders of their own, so `PathFinder` alone would miss a Megatron checkout."""
-        finders = [PathFinder, *(finder for finder in sys.meta_path if finder not in (self, PathFinder))]
+        finders: list[Any] = [PathFinder, *(finder for finder in sys.meta_path if finder not in (self, PathFinder))]
         return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
 
 
