@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -61,6 +62,12 @@ def _reuse_groups(module: Any) -> None:
     module.create_group = create_group
 
 
+def _give_cross_entropy_a_signature(module: Any) -> None:
+    """megatron-core 0.21 inspects it at import. In early TE releases it is `Function.apply`, which may be a builtin."""
+    if inspect.isbuiltin(apply := module.parallel_cross_entropy):
+        module.parallel_cross_entropy = lambda *args: apply(*args)
+
+
 def _replace_attention(module: Any) -> None:
     """TE's only plain-torch backend has no context parallelism."""
     module.DotProductAttention.forward = attention.forward_like(module.DotProductAttention.forward)
@@ -72,5 +79,6 @@ AFTER_IMPORT: dict[str, Callable[[Any], None]] = {
     "megatron.core.transformer.moe.moe_utils": _convert_split_sizes,
     "transformer_engine.common": _skip_shared_library,
     "transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention": _replace_attention,
+    "transformer_engine.pytorch.cross_entropy": _give_cross_entropy_a_signature,
     "transformer_engine.pytorch.distributed": _use_device_generator,
 }
