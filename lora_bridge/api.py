@@ -12,8 +12,9 @@ from lora_bridge.adapters.adapter import disabled
 from lora_bridge.adapters.transfer import gather_objects
 from lora_bridge.adapters.weights import initial_factors
 from lora_bridge.errors import UserError
-from lora_bridge.formats.peft import read_peft, write_peft
+from lora_bridge.formats.peft import write_peft
 from lora_bridge.formats.peft_config import plan_from_config
+from lora_bridge.formats.reading import read_adapter
 from lora_bridge.models import families
 from lora_bridge.models.families import Model
 from lora_bridge.models.sites import attach_adapters
@@ -52,9 +53,12 @@ def save_adapter(model: Model, path: str | PathLike[str], *, base_model: str | N
     """
     weights = families.get_weights(model)
     base_model = base_model or getattr(model, "name_or_path", None) or None
+    moe_model = any(
+        name.endswith(".experts") for chunk in families.chunks_of(model) for name, _ in chunk.named_modules()
+    )
 
     def write() -> None:
-        write_peft(weights, Path(path).expanduser(), base_model)
+        write_peft(weights, Path(path).expanduser(), base_model, moe_model=moe_model)
 
     if families.is_megatron(model):
         _on_first_rank(write)
@@ -63,9 +67,13 @@ def save_adapter(model: Model, path: str | PathLike[str], *, base_model: str | N
 
 
 def load_adapter(model: _Model, path: str | PathLike[str]) -> _Model:
-    """Loads an adapter, injecting first if the model has none. If it does not fit, the model is left as it was."""
+    """Loads an adapter from a folder or the Hub, injecting first if the model has none.
+
+    If it does not fit, the model is left as it was.
+    """
     sites = families.find_sites(model)
-    families.set_weights(model, sites, read_peft(Path(path).expanduser(), sites.projections))
+    model_type = getattr(getattr(model, "config", None), "model_type", None)
+    families.set_weights(model, sites, read_adapter(path, sites.projections, model_type))
     return model
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from lora_bridge.errors import UserError
@@ -17,27 +18,48 @@ _INERT = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("megatron_core", "qalora_group_size", "runtime_config", "layers_pattern"),
 }
+# Records of how an adapter began or was stored, which mean nothing for a new one.
+_INERT_ONCE_TRAINED = {"eva_config", "ensure_weight_tying", "lora_B_layout", "unsloth_fused_expert_lora"}
+_NAMES = (list, set, tuple)
+_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("lora_alpha", "lora_dropout"), (int, float)),
+    **dict.fromkeys(("rank_pattern", "alpha_pattern"), (dict,)),
+    **dict.fromkeys(("target_modules", "exclude_modules"), (str, *_NAMES)),
+    **dict.fromkeys(("peft_version", "base_model_name_or_path", "revision"), (str,)),
+    "r": (int,),
+    "use_rslora": (bool,),
+    "target_parameters": _NAMES,
+    "layers_to_transform": (int, *_NAMES),
+}
+_ITEM_TYPES = {"rank_pattern": (int,), "alpha_pattern": (int, float), "layers_to_transform": (int,)}
 _ONLY_VALUES = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": (True,)}
 
 
 def refuse_unsupported(config: Mapping[str, Any], *, trained: bool) -> None:
     """Refuses every option in use that we do not implement, those of later PEFT releases included."""
+    _check_types(config)
     allowed: dict[str, tuple] = dict(_ONLY_VALUES)
+    harmless = _HONOURED | _INERT
     if trained:
+        harmless |= _INERT_ONCE_TRAINED
         # How a trained adapter began is no matter, unless it changed the base weights (PiSSA, OLoRA, LoftQ, ...).
         allowed["init_lora_weights"] = (True, False, "gaussian", "eva", "orthogonal")
     refused = [
         f"{key}={value!r}"
         for key, value in config.items()
-        if (value not in allowed[key] if key in allowed else value and key not in _HONOURED | _INERT)
+        if (value not in allowed[key] if key in allowed else value and key not in harmless)
     ]
     if refused:
         raise UserError(f"lora_bridge cannot honour these LoraConfig options: {', '.join(refused)}. Use PEFT for them.")
 
 
 def plan_for(config: Mapping[str, Any], projection: Projection) -> FactorPlan:
-    rank = _by_pattern(config.get("rank_pattern"), projection, config.get("r", 8))
-    alpha = _by_pattern(config.get("alpha_pattern"), projection, config.get("lora_alpha", 8))
+    return plan_named(config, pattern_name(config, projection.name) if projection.is_module else peft_name(projection))
+
+
+def plan_named(config: Mapping[str, Any], name: str) -> FactorPlan:
+    rank = _by_pattern(config.get("rank_pattern"), name, config.get("r", 8))
+    alpha = _by_pattern(config.get("alpha_pattern"), name, config.get("lora_alpha", 8))
     checked = LoraSpec(rank=rank, alpha=alpha, dropout=config.get("lora_dropout") or 0.0)
     return FactorPlan(rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank), checked.dropout)
 
@@ -52,15 +74,61 @@ def plan_from_config(config: Mapping[str, Any], projections: Sequence[Projection
     selected = select_projections(targets, _rules(config.get("exclude_modules"), projections), projections)
     if (layers := config.get("layers_to_transform")) not in (None, []):
         wanted = {layers} if isinstance(layers, int) else set(layers)
-        if missing := wanted - {_layer_index(projection) for projection in selected}:
+        if missing := wanted - {_layer_index(projection.name) for projection in selected}:
             raise UserError(f"layers_to_transform names layers with no target in them: {sorted(missing)}.")
-        selected = [projection for projection in selected if _layer_index(projection) in wanted]
+        selected = [projection for projection in selected if _layer_index(projection.name) in wanted]
     return {projection.name: plan_for(config, projection) for projection in selected}
 
 
 def peft_name(projection: Projection) -> str:
     """What PEFT matches its targets and patterns against: the module's name, or the bare parameter's."""
     return projection.name if projection.is_module or projection.num_experts else f"{projection.name}.weight"
+
+
+def pattern_name(config: Mapping[str, Any], module: str) -> str:
+    """What the patterns are matched against: `module`, unless the config targets its weight as a parameter."""
+    return f"{module}.weight" if _is_listed(config.get("target_parameters"), f"{module}.weight") else module
+
+
+def written_by_peft(config: Mapping[str, Any]) -> bool:
+    """Megatron-Bridge and miles write PEFT's format without PEFT, and leave out most of its fields."""
+    return "peft_version" in config or "megatron_core" in config
+
+
+def targets_parameter(config: Mapping[str, Any], projection: Projection) -> bool:
+    name = projection.name if projection.num_experts else f"{projection.name}.weight"
+    return _is_listed(config.get("target_parameters"), name)
+
+
+def is_targeted(config: Mapping[str, Any], projection: Projection) -> bool:
+    """Whether PEFT's plain rules, without its renamings for transformers 4, put an adapter on `projection`."""
+    return targets_parameter(config, projection) or (projection.is_module and targets_module(config, projection.name))
+
+
+def targets_module(config: Mapping[str, Any], name: str) -> bool:
+    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    if _is_listed(config.get("exclude_modules"), name):
+        return False
+    if isinstance(targets, str):
+        return targets == "all-linear" or _fullmatch(targets, name)
+    in_layers = layers in (None, []) or _layer_index(name) in ([layers] if isinstance(layers, int) else layers)
+    return name in (targets or ()) or (in_layers and _is_listed(targets, name))
+
+
+def _is_listed(names: str | Sequence[str] | None, name: str) -> bool:
+    if isinstance(names, str):
+        return _fullmatch(names, name)
+    return f".{name}".endswith(tuple(f".{suffix}" for suffix in names or ()))
+
+
+def _check_types(config: Mapping[str, Any]) -> None:
+    for key, types in _TYPES.items():
+        value = config.get(key)
+        if value is None and (key not in config or key not in ("r", "lora_alpha")):
+            continue
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, _NAMES) else ()
+        if not isinstance(value, types) or not all(isinstance(item, _ITEM_TYPES.get(key, str)) for item in items):
+            raise UserError(f"The LoraConfig's {key} cannot be {value!r:.80}: that is the wrong type of value.")
 
 
 def _rules(modules: str | Sequence[str] | None, projections: Sequence[Projection]) -> list[str]:
@@ -73,18 +141,26 @@ def _rules(modules: str | Sequence[str] | None, projections: Sequence[Projection
     return names or [modules]
 
 
-def _by_pattern(patterns: Mapping[str, Any] | None, projection: Projection, default: Any) -> Any:
-    name = peft_name(projection)
-    return next((value for key, value in (patterns or {}).items() if _fullmatch(rf"(.*\.)?({key})", name)), default)
+def _by_pattern(patterns: Mapping[str, Any] | None, name: str, default: Any) -> Any:
+    patterns = patterns or {}
+    # Megatron-Bridge lists every expert by name. Trying each of those as a pattern on each name would take hours.
+    if len(patterns) > 1000 and name in patterns:
+        return patterns[name]
+    return next((value for key, value in patterns.items() if _fullmatch(rf"(.*\.)?({key})", name)), default)
 
 
 def _fullmatch(pattern: str, name: str) -> bool:
+    return _compiled(pattern).fullmatch(name) is not None
+
+
+@lru_cache(maxsize=2**17)
+def _compiled(pattern: str) -> re.Pattern[str]:
     try:
-        return re.fullmatch(pattern, name) is not None
+        return re.compile(pattern)
     except re.error as error:
         raise UserError(f"The LoraConfig holds a bad regular expression, {pattern!r}: {error}.") from None
 
 
-def _layer_index(projection: Projection) -> int | None:
-    found = re.search(r"\.(\d+)\.", projection.name)
+def _layer_index(name: str) -> int | None:
+    found = re.search(r"\.(\d+)\.", name)
     return int(found[1]) if found else None

@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -23,11 +23,14 @@ def staged_folder(folder: Path) -> Iterator[Path]:
     try:
         staging.mkdir(parents=True)
         yield staging
-        files = sorted(staging.iterdir())
-        for path in (*files, staging):
+        for path in (*staging.rglob("*"), staging):
+            if path.is_file():
+                # safetensors makes files that only their owner can read. The new folder's mode shows the umask.
+                with suppress(PermissionError):  # some network file systems have no modes
+                    path.chmod(staging.stat().st_mode & 0o666)
             _sync(path)
         if exists:
-            for path in files:
+            for path in sorted(staging.iterdir()):
                 path.replace(folder / path.name)
         else:
             staging.rename(folder)
@@ -36,6 +39,16 @@ def staged_folder(folder: Path) -> Iterator[Path]:
         raise UserError(f"Cannot write {folder}: {error}") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def require_vacant(folder: Path) -> None:
+    """Refuses a `folder` that holds anything, the input among all else."""
+    try:
+        taken = os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir()))
+    except OSError as error:
+        raise UserError(f"Cannot write {folder}: {error}") from None
+    if taken:
+        raise UserError(f"{folder} exists and is not an empty folder. Name a new one: nothing is overwritten.")
 
 
 def _sync(path: Path) -> None:

@@ -8,7 +8,7 @@ from lora_bridge import LoraSpec, UserError, inject, load_adapter, save_adapter
 from lora_bridge.adapters.transfer import collect_weights
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.protocol import EngineSettings
-from lora_bridge.formats.peft import read_peft
+from lora_bridge.formats.reading import read_adapter
 from lora_bridge.models.families import find_sites, get_weights, plans_of
 from tests.tiny_models import (
     DENSE_FAMILIES,
@@ -73,7 +73,7 @@ def test_three_steps_match_peft(family, tmp_path):
 
     def peft_values(pick):
         theirs.save_pretrained(tmp_path / "peft", state_dict={name: pick(p) for name, p in trained.items()})
-        return read_peft(tmp_path / "peft", find_sites(tiny_model(family)).projections)
+        return read_adapter(tmp_path / "peft", find_sites(tiny_model(family)).projections)
 
     for step in range(3):
         samples = ragged_samples(6, seed=step)

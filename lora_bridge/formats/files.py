@@ -1,0 +1,123 @@
+"""An adapter's two files: finding, loading and writing them, whatever their keys mean."""
+
+import json
+import os
+import pickle
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lora_bridge.errors import UserError
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+_TORCH_FILE = "adapter_model.bin"
+# What PEFT's config cannot say rides in the weights file's metadata, under this key.
+_METADATA_KEY = "lora_bridge"
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class StoredAdapter:
+    """`notes` is None unless we wrote the file. docs/formats.md lists its fields."""
+
+    tensors: dict[str, Tensor]
+    config: dict[str, Any]
+    notes: dict[str, Any] | None = None
+
+
+def write_files(adapter: StoredAdapter, folder: Path) -> None:
+    metadata = {"format": "pt", _METADATA_KEY: json.dumps({"version": _FORMAT_VERSION, **(adapter.notes or {})})}
+    save_file(adapter.tensors, folder / WEIGHTS_FILE, metadata)
+    write_json(adapter.config, folder / CONFIG_FILE)
+
+
+def read_files(source: str | os.PathLike[str]) -> StoredAdapter:
+    """`source` is a folder or, if it is a string that names nothing here, a repository on the Hub."""
+    folder = _folder_of(source)
+    config = read_json(folder / CONFIG_FILE)
+    path = next((folder / name for name in (WEIGHTS_FILE, _TORCH_FILE) if (folder / name).exists()), None)
+    if path is None:
+        raise UserError(f"{source} holds neither {WEIGHTS_FILE} nor {_TORCH_FILE}.")
+    if path.name == _TORCH_FILE:
+        return StoredAdapter(_read_torch(path), config)
+    try:
+        with safe_open(path, "pt") as file:
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a mapping)
+            notes = json.loads((file.metadata() or {}).get(_METADATA_KEY, "null"))
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Is it a whole copy, and not a Git LFS pointer?") from None
+    if notes is not None and (not isinstance(notes, dict) or notes.get("version") != _FORMAT_VERSION):
+        raise UserError(f"The adapter in {source} was written by a newer lora_bridge. Upgrade to read it.")
+    return StoredAdapter(tensors, config, notes)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+def write_json(value: dict[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def download(repository: str, patterns: list[str], revision: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+    except Exception as error:  # its HTTP client, and so its errors, change between releases
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{repository} is not a folder here, and cannot be fetched from the Hub: {reason}") from None
+
+
+def _folder_of(source: str | os.PathLike[str]) -> Path:
+    folder = Path(os.path.expanduser(source))
+    if os.path.isfile(folder):
+        raise UserError(f"{folder} is a file. Name the adapter's folder, such as {folder.parent}.")
+    if not os.path.isdir(folder):
+        if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+            raise UserError(f"There is no adapter folder {folder}.")
+        folder = download(source, [CONFIG_FILE, WEIGHTS_FILE])
+        if not (folder / WEIGHTS_FILE).exists():
+            folder = download(source, [CONFIG_FILE, _TORCH_FILE])
+    if not os.path.exists(folder / CONFIG_FILE):
+        inner = folder / "adapter"
+        hint = f" Did you mean {inner}?" if os.path.exists(inner / CONFIG_FILE) else ""
+        raise UserError(f"{source} is not an adapter: it has no {CONFIG_FILE}.{hint}")
+    return folder
+
+
+def _read_torch(path: Path) -> dict[str, Tensor]:
+    not_plain = UserError(f"{path} is not a plain mapping from names to tensors, and nothing else is loaded from it.")
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise not_plain from None
+    except Exception as error:  # a damaged archive fails in many ways
+        raise UserError(f"Cannot read {path}: {error or type(error).__name__}") from None
+    if not isinstance(tensors, dict) or not all(
+        isinstance(key, str) and isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta
+        for key, value in tensors.items()
+    ):
+        raise not_plain
+    return {key: value.detach() for key, value in tensors.items()}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value: dict[str, Any] = {}
+    for key, item in pairs:
+        if value.setdefault(key, item) != item:
+            raise ValueError(f"it gives {key!r} two values. Keep one.")
+    return value
