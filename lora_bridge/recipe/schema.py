@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 
 from lora_bridge.spec import Backend, ExpertMode, LoraSpec
 
+LossForm = Literal["grpo", "dapo", "dr_grpo", "gspo"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -73,7 +74,10 @@ class TrainSection(Section):
     recompute: bool | Literal["selective"] = False
     seed: NonNegativeInt = 0
     eval_every: PositiveInt | None = None
+    require_gpu: bool = False
     save_every: PositiveInt = 50
+    keep_checkpoints: PositiveInt = 2
+    max_skipped_steps: PositiveInt = 5
 
 
 class ParallelSection(Section):
@@ -93,6 +97,33 @@ class MegatronSection(Section):
     provider: dict[str, Any] = {}
 
 
+class GrpoSection(Section):
+    group_size: Annotated[int, Field(ge=2)] = 8
+    reward: str | dict[str, float] = "math"
+    reward_timeout: PositiveFloat = 30.0
+    loss: LossForm = "dapo"
+    clip_low: Annotated[float, Field(gt=0, le=1)] | None = None
+    clip_high: PositiveFloat | None = None
+    kl_coef: NonNegativeFloat = 0.0
+    passes: PositiveInt = 1
+    mini_batches: PositiveInt = 1
+    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    mask_truncated: bool = False
+    routing_replay: bool = False
+    max_logprob_gap: PositiveFloat = 0.05
+
+
+class RolloutSection(Section):
+    backend: Literal["local", "vllm", "sglang"] = "local"
+    url: str | None = None
+    max_new_tokens: PositiveInt = 1024
+    temperature: PositiveFloat = 1.0
+    batch_size: PositiveInt = 256
+    timeout: PositiveFloat = 1200.0
+    retries: NonNegativeInt = 3
+    adapter_dir: str | None = None
+
+
 class LogSection(Section):
     tensorboard: bool = False
     wandb_project: str | None = None
@@ -100,7 +131,7 @@ class LogSection(Section):
 
 
 class Recipe(Section):
-    task: Literal["sft"] = "sft"
+    task: Literal["sft", "grpo"] = "sft"
     engine: Literal["auto", "transformers", "megatron"] = "auto"
     output_dir: str
     model: ModelSection
@@ -109,6 +140,8 @@ class Recipe(Section):
     train: TrainSection = TrainSection()
     parallel: ParallelSection = ParallelSection()
     megatron: MegatronSection = MegatronSection()
+    grpo: GrpoSection = GrpoSection()
+    rollout: RolloutSection = RolloutSection()
     log: LogSection = LogSection()
 
     def lora_spec(self) -> LoraSpec:

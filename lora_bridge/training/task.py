@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.engines.protocol import Engine
 
 
@@ -19,11 +20,17 @@ class Task(Protocol):
 
     # Changes only with what would be trained on.
     fingerprint: str
+    # GRPO's KL reference, where that is not the base model. Checkpoints hold it, and set it back after `start`.
+    reference: AdapterWeights | None
 
     def start(self, engine: Engine) -> None:
-        """Called once, while the adapter still has its initial values."""
+        """Called once, before a checkpoint is loaded."""
 
-    def train_step(self, step: int, lr: float) -> StepResult: ...
+    def train_step(self, step: int, lr: float) -> StepResult:
+        """Draws random numbers from the seed and `step` alone.
+
+        After a UserError, or a `grad_norm` that is not finite, the adapter and the optimizer are as they were.
+        """
 
     def evaluate(self) -> dict[str, float]:
         """Held-out figures, with names that start with `eval_`; empty without held-out data."""

@@ -1,0 +1,74 @@
+"""checkpoint.json: which run and step a checkpoint belongs to, and the checksums of its files."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from lora_bridge.errors import UserError
+
+MANIFEST_FILE = "checkpoint.json"
+FORMAT_VERSION = 1
+
+
+class DamagedCheckpointError(Exception):
+    """The message names the file and what is wrong with it."""
+
+
+class RunIdentity(BaseModel, frozen=True):
+    """The recipe's values by dotted key, and fingerprints of what it only names. None stands for not known."""
+
+    settings: dict[str, Any]
+    data_fingerprint: str | None = None
+    base_fingerprint: str | None = None
+
+
+class Manifest(BaseModel, frozen=True):
+    step: int
+    num_updates: int
+    run: RunIdentity
+    files: dict[str, str]
+
+
+def write_manifest(folder: Path, step: int, num_updates: int, run: RunIdentity) -> None:
+    """Covers the files that are in `folder` by now."""
+    files = {path.name: _file_checksum(path) for path in sorted(folder.iterdir())}
+    content = Manifest(step=step, num_updates=num_updates, run=run, files=files).model_dump()
+    document = {"format_version": FORMAT_VERSION, "sha256": _checksum(content), "checkpoint": content}
+    (folder / MANIFEST_FILE).write_text(json.dumps(document, indent=2) + "\n")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        document = json.loads((folder / MANIFEST_FILE).read_bytes())
+        version = document["format_version"]
+        if version == FORMAT_VERSION and _checksum(document["checkpoint"]) == document["sha256"]:
+            return Manifest.model_validate(document["checkpoint"])
+    except OSError as error:
+        raise DamagedCheckpointError(f"{MANIFEST_FILE}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError):
+        raise DamagedCheckpointError(f"{MANIFEST_FILE} is cut short or garbled") from None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UserError(f"{folder} has format {version}, and this lora_bridge reads {FORMAT_VERSION}. Upgrade it.")
+    raise DamagedCheckpointError(f"{MANIFEST_FILE} does not match its checksum")
+
+
+def verify_files(folder: Path, manifest: Manifest) -> None:
+    for name, expected in manifest.files.items():
+        try:
+            actual = _file_checksum(folder / name)
+        except OSError as error:
+            raise DamagedCheckpointError(f"{name}: {error.strerror}") from None
+        if actual != expected:
+            raise DamagedCheckpointError(f"{name} does not match its checksum")
+
+
+def _checksum(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

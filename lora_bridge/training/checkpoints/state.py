@@ -1,0 +1,109 @@
+"""Moving an engine's and a task's state into a checkpoint and back. Only the first rank touches the disk."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from lora_bridge.adapters.layout import FACTORS
+from lora_bridge.adapters.weights import AdapterWeights
+from lora_bridge.engines.protocol import Engine, OptimizerState
+from lora_bridge.errors import UserError
+from lora_bridge.formats.peft import WEIGHTS_FILE, read_peft, write_peft
+from lora_bridge.formats.staging import staged_folder
+from lora_bridge.recipe.schema import Recipe
+from lora_bridge.training.checkpoints.history import Checkpoint, checkpoint_folder, keep_newest
+from lora_bridge.training.checkpoints.manifest import RunIdentity, write_manifest
+from lora_bridge.training.output import sync_logs, writing_to
+from lora_bridge.training.ranks import Ranks
+from lora_bridge.training.task import Task
+
+_FIRST_MOMENTS_FILE = "first_moments.safetensors"
+_SECOND_MOMENTS_FILE = "second_moments.safetensors"
+_REFERENCE_FILE = "reference.safetensors"
+
+
+@dataclass
+class Checkpointer:
+    """Every rank makes the same calls. `step` is that of the newest checkpoint, or 0."""
+
+    recipe: Recipe
+    run: RunIdentity
+    engine: Engine
+    task: Task
+    ranks: Ranks
+    step: int = 0
+
+    def save(self, step: int) -> None:
+        """Saves the present state as that after `step`, unless that step is saved already."""
+        if step <= self.step:
+            return
+        weights, optimizer = self.engine.weights(), self.engine.optimizer_state()
+        self.ranks.on_first(lambda: self._write(step, weights, optimizer))
+        self.step = step
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        like, manifest = self.engine.weights(), checkpoint.manifest
+
+        def load(name: str) -> AdapterWeights:
+            return self._load(checkpoint.folder / name, like)
+
+        if _REFERENCE_FILE in manifest.files:
+            self.task.reference = load(_REFERENCE_FILE)
+        elif getattr(self.task, "reference", None) is not None and self.recipe.lora.init_from:
+            raise UserError(
+                f"{checkpoint.folder} was saved without a KL penalty, so it lacks the initial adapter that the penalty "
+                "refers to. Set grpo.kl_coef=0 to continue this run, or choose another output_dir."
+            )
+        self.engine.load_weights(load(WEIGHTS_FILE))
+        moments = load(_FIRST_MOMENTS_FILE), load(_SECOND_MOMENTS_FILE)
+        self.engine.load_optimizer_state(OptimizerState(*moments, manifest.num_updates))
+        self.step = manifest.step
+
+    def _write(self, step: int, weights: AdapterWeights, optimizer: OptimizerState) -> None:
+        if not all(tensor.isfinite().all() for _, tensor in _tensors(weights)):
+            raise UserError(f"The adapter has overflowed by step {step}, and is not saved. Lower train.lr.")
+        beside_adapter = {_FIRST_MOMENTS_FILE: optimizer.first_moments, _SECOND_MOMENTS_FILE: optimizer.second_moments}
+        if (reference := getattr(self.task, "reference", None)) is not None:
+            beside_adapter[_REFERENCE_FILE] = reference
+        output_dir = Path(self.recipe.output_dir)
+        with writing_to(output_dir):
+            sync_logs(output_dir)  # A checkpoint must not outlive the lines of the steps that it covers.
+            with staged_folder(checkpoint_folder(output_dir, step)) as staging:
+                write_peft(weights, staging, self.recipe.model.path)
+                for name, values in beside_adapter.items():
+                    save_file({key: tensor.contiguous() for key, tensor in _tensors(values)}, staging / name)
+                write_manifest(staging, step, optimizer.num_updates, self.run)
+            keep_newest(output_dir, self.recipe.train.keep_checkpoints)
+
+    def _load(self, path: Path, like: AdapterWeights) -> AdapterWeights:
+        values = {name: replace(f, a=_blank(f.a), b=_blank(f.b)) for name, f in like.items()}
+        tensors = dict(_tensors(values))
+        self.ranks.on_first(lambda: _read_into(tensors, path, like))
+        for tensor in tensors.values():
+            self.ranks.copy_from_first(tensor)
+        return values
+
+
+def _tensors(weights: AdapterWeights) -> Iterator[tuple[str, Tensor]]:
+    for name in sorted(weights):
+        for factor in FACTORS:
+            yield f"{name}.{factor}", weights[name].factor(factor)
+
+
+def _blank(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=torch.float32, device="cpu")
+
+
+def _read_into(tensors: Mapping[str, Tensor], path: Path, like: AdapterWeights) -> None:
+    if path.name == WEIGHTS_FILE:
+        saved = dict(_tensors(read_peft(path.parent, [factors.projection for factors in like.values()])))
+    else:
+        saved = load_file(path)
+    if misfits := {(key, x.shape) for key, x in saved.items()} ^ {(key, x.shape) for key, x in tensors.items()}:
+        raise UserError(f"{path} does not fit this adapter, at {min(misfits)[0]}. Choose another output_dir.")
+    for key, tensor in tensors.items():
+        tensor.copy_(saved[key])

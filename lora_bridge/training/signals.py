@@ -1,0 +1,35 @@
+"""Turns a signal into a request to stop once the step under way is whole."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import ExitStack, suppress
+from types import FrameType
+
+# One Ctrl-C can arrive twice: from the terminal, and from a launcher that passes it on.
+_ECHO_SECONDS = 1.0
+
+
+class StopRequest(ExitStack):
+    """While this is entered, `signal_number` is the first signal received, or 0. A later Ctrl-C stops at once."""
+
+    def __init__(self, *, announce: bool) -> None:
+        super().__init__()
+        self.signal_number, self._received_at, self._announce = 0, 0.0, announce
+
+    def __enter__(self) -> "StopRequest":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    self.callback(signal.signal, number, signal.signal(number, self._receive) or signal.SIG_DFL)
+        return self
+
+    def _receive(self, number: int, _: FrameType | None) -> None:
+        if not self.signal_number:
+            self.signal_number, self._received_at = number, time.monotonic()
+            if self._announce:
+                with suppress(OSError):  # Not print: the handler may have interrupted one.
+                    os.write(2, b"\nStopping after this step, with a checkpoint. Ctrl-C stops at once, without.\n")
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
+            raise KeyboardInterrupt
