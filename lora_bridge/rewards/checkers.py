@@ -1,6 +1,7 @@
 """The built-in rewards that only scan text. Each takes linear time, so they run in the trainer's process."""
 
 import re
+import zlib
 from fractions import Fraction
 
 # A minus after a digit or a bracket is a subtraction, not a sign.
@@ -29,6 +30,11 @@ def exact_match(response: str, label: str) -> bool:
 
 def has_format(response: str) -> bool:
     return bool(marked_answer(response))
+
+
+def checksum(completion: str) -> float:
+    """In [0, 1), and as good as random. It gives even an untrained model's answers unequal rewards."""
+    return zlib.crc32(completion.encode(errors="replace")) / 2**32
 
 
 def marked_answer(text: str) -> str | None:

@@ -16,6 +16,7 @@ _IN_PROCESS: dict[str, Callable[..., Any]] = {
     "last_number": checkers.last_number,
     "exact_match": checkers.exact_match,
     "format": checkers.has_format,
+    "checksum": checkers.checksum,
 }
 _IN_WORKER = {"math": "lora_bridge.rewards.symbolic:is_equivalent"}
 _MAX_TIMEOUT_SECONDS = 86_400

@@ -131,7 +131,7 @@ class GroupCache:
 
 
 def _scores(query: Tensor, key: Tensor) -> Tensor:
-    """In fp32, as in the trainer's fused attention. Some models' scores are so large that bf16 rounds off whole units."""
+    """In fp32, as in the trainer's fused attention: bf16 rounds whole units off a large score."""
     if query.is_cuda and torch.version.hip is None and query.dtype != torch.float32:
         scores = torch.bmm(query.flatten(0, 1), key.flatten(0, 1).mT, out_dtype=torch.float32)
         return scores.unflatten(0, query.shape[:2])

@@ -2,10 +2,8 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import AutoTokenizer, GenerationConfig
 from transformers.utils import logging as transformers_logging
@@ -13,21 +11,19 @@ from transformers.utils import logging as transformers_logging
 from lora_bridge.adapters.weights import initial_factors
 from lora_bridge.engines.huggingface.engine import TransformersEngine, process_state
 from lora_bridge.engines.huggingface.loading import load_model, load_skeleton
-from lora_bridge.engines.protocol import Engine, EngineSettings, ModelSource
+from lora_bridge.engines.protocol import Engine, EngineSettings
 from lora_bridge.errors import UserError
-from lora_bridge.formats.peft import read_peft
+from lora_bridge.formats.reading import read_adapter
 from lora_bridge.models import families
 from lora_bridge.models.sites import attach_adapters
 from lora_bridge.recipe.schema import ModelSection, Recipe
 from lora_bridge.spec import FactorPlan, Projection, plan_adapters
+from lora_bridge.training.capacity import model_source
 from lora_bridge.training.console import is_first_rank, say, show_adapters
 from lora_bridge.training.engine_choice import EngineName, megatron_settings
+from lora_bridge.training.grpo.task import GrpoTask
 from lora_bridge.training.sft import SftTask
 from lora_bridge.training.task import Task
-
-
-def model_source(model: ModelSection) -> ModelSource:
-    return ModelSource(model.path, getattr(torch, model.dtype), model.revision, model.trust_remote_code)
 
 
 def load_tokenizer(model: ModelSection) -> tuple[Any, set[int]]:
@@ -46,7 +42,8 @@ def load_tokenizer(model: ModelSection) -> tuple[Any, set[int]]:
 
 
 def build_task(recipe: Recipe) -> Task:
-    return SftTask(recipe, model_source(recipe.model), *load_tokenizer(recipe.model))
+    task = GrpoTask if recipe.task == "grpo" else SftTask
+    return task(recipe, model_source(recipe.model), *load_tokenizer(recipe.model))
 
 
 def plan_recipe(recipe: Recipe, projections: list[Projection]) -> tuple[dict[str, FactorPlan], Any]:
@@ -54,14 +51,14 @@ def plan_recipe(recipe: Recipe, projections: list[Projection]) -> tuple[dict[str
     if recipe.lora.init_from is None:
         plans = plan_adapters(recipe.lora_spec(), projections)
         return plans, lambda projection: initial_factors(projection, plans[projection.name], recipe.train.seed)
-    weights = read_peft(Path(recipe.lora.init_from), projections)
+    weights = read_adapter(recipe.lora.init_from, projections)
     plans = {name: replace(factors.plan, dropout=recipe.lora.dropout) for name, factors in weights.items()}
     return plans, lambda projection: weights[projection.name]
 
 
-def build_engine(recipe: Recipe, name: EngineName) -> Engine:
-    train, source = recipe.train, model_source(recipe.model)
-    settings = EngineSettings(
+def engine_settings(recipe: Recipe) -> EngineSettings:
+    train = recipe.train
+    return EngineSettings(
         micro_batch_size=train.micro_batch_size,
         recompute=train.recompute,
         betas=train.betas,
@@ -70,6 +67,10 @@ def build_engine(recipe: Recipe, name: EngineName) -> Engine:
         max_grad_norm=train.max_grad_norm,
         b_lr_ratio=recipe.lora.b_lr_ratio,
     )
+
+
+def build_engine(recipe: Recipe, name: EngineName) -> Engine:
+    settings, source = engine_settings(recipe), model_source(recipe.model)
     # Planned on a model without weights, so that a bad target or adapter is refused before any download.
     projections = families.find_sites(load_skeleton(source)).projections
     plans, factors_of = plan_recipe(recipe, projections)

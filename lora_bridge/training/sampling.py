@@ -1,17 +1,46 @@
-"""The in-process sampler of either engine."""
+"""Building samplers: in this process for either engine, or on a server."""
 
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from lora_bridge.adapters.precision import product_dtype
 from lora_bridge.adapters.transfer import gather_objects
 from lora_bridge.engines.huggingface.engine import TransformersEngine
-from lora_bridge.engines.huggingface.loading import load_model, load_skeleton, output_head, prepare_model
+from lora_bridge.engines.huggingface.loading import load_config, load_model, load_skeleton, output_head, prepare_model
 from lora_bridge.engines.protocol import Engine, ModelSource
 from lora_bridge.errors import UserError
 from lora_bridge.models import families
+from lora_bridge.recipe.schema import Recipe
+from lora_bridge.rollouts.connection import Connection
+from lora_bridge.rollouts.dialects import DIALECTS
 from lora_bridge.rollouts.local import LocalSampler
+from lora_bridge.rollouts.server import ServerSampler
+
+
+def server_sampler(recipe: Recipe, source: ModelSource) -> ServerSampler:
+    """Fails at once if the server is not there."""
+    from lora_bridge.formats.export import export_adapter
+
+    rollout, config = recipe.rollout, load_config(source)
+    assert rollout.url is not None
+    dialect = DIALECTS[rollout.backend]
+    connection = Connection(
+        rollout.url,
+        dialect.key_variable,
+        timeout=rollout.timeout,
+        retries=rollout.retries,
+        num_threads=rollout.batch_size,
+    )
+    return ServerSampler(
+        dialect,
+        connection,
+        partial(export_adapter, format=dialect.name, config=config, base_model=source.path),
+        Path(rollout.adapter_dir or recipe.output_dir).expanduser() / "rollout_adapters",
+        vocabulary_size=config.get_text_config().vocab_size,
+        concurrency=rollout.batch_size,
+    )
 
 
 def local_sampler(engine: Engine, source: ModelSource, batch_size: int) -> LocalSampler:

@@ -1,0 +1,79 @@
+"""The clipped policy-gradient loss in its four forms, as a sum of one term per completion.
+
+Shapes: T a completion's tokens.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lora_bridge.recipe.schema import GrpoSection, LossForm
+
+# (low, high), as in each form's paper
+_CLIPS = {"grpo": (0.2, 0.2), "dapo": (0.2, 0.28), "dr_grpo": (0.2, 0.2), "gspo": (3e-4, 4e-4)}
+# Keeps exp() finite, however far two policies are apart at one token.
+_MAX_LOG_RATIO = 20.0
+
+
+@dataclass(frozen=True)
+class Signal:
+    """What one completion teaches. `old_T` is the trainer's view before the step's first update; None means now."""
+
+    advantage: float
+    sampler_T: Tensor
+    old_T: Tensor | None = None
+    reference_T: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Objective:
+    form: LossForm
+    clip_low: float
+    clip_high: float
+    kl_coef: float
+    importance_cap: float | None
+    max_new_tokens: int
+
+    @classmethod
+    def from_recipe(cls, grpo: GrpoSection, max_new_tokens: int) -> "Objective":
+        low, high = _CLIPS[grpo.loss]
+        return cls(
+            grpo.loss, grpo.clip_low or low, grpo.clip_high or high, grpo.kl_coef, grpo.importance_cap, max_new_tokens
+        )
+
+    @property
+    def scales_advantages(self) -> bool:
+        return self.form != "dr_grpo"
+
+    def divisors(self, lengths: Sequence[int]) -> list[int]:
+        """What each completion's summed token losses are divided by, given all the unmasked ones of an update."""
+        if self.form == "dapo":
+            return [sum(lengths)] * len(lengths)
+        if self.form == "dr_grpo":
+            return [len(lengths) * self.max_new_tokens] * len(lengths)
+        return [len(lengths) * length for length in lengths]
+
+    def token_losses(self, logprobs_T: Tensor, signal: Signal) -> tuple[Tensor, Tensor]:
+        """Each token's loss, and whether clipping has stopped its gradient."""
+        old_T = logprobs_T.detach() if signal.old_T is None else signal.old_T.to(logprobs_T.device)
+        log_ratio_T = logprobs_T - old_T
+        if self.form == "gspo":
+            log_ratio_T = log_ratio_T.mean().expand_as(old_T)
+        ratio_T = log_ratio_T.clamp(max=_MAX_LOG_RATIO).exp()
+        is_clipped_T = ratio_T > 1 + self.clip_high if signal.advantage > 0 else ratio_T < 1 - self.clip_low
+        held_T = ratio_T.detach().clamp(1 - self.clip_low, 1 + self.clip_high)
+        losses_T = -signal.advantage * torch.where(is_clipped_T, held_T, ratio_T)
+        if self.importance_cap is not None:
+            losses_T = losses_T * (old_T - signal.sampler_T.to(old_T.device)).exp().clamp(max=self.importance_cap)
+        if self.kl_coef:
+            assert signal.reference_T is not None
+            losses_T = losses_T + self.kl_coef * kl_estimate(logprobs_T, signal.reference_T.to(old_T.device))
+        return losses_T, is_clipped_T & (signal.advantage != 0)
+
+
+def kl_estimate(logprobs_T: Tensor, reference_T: Tensor) -> Tensor:
+    """Schulman's k3 estimate of KL(policy || reference) at each sampled token. It is never negative."""
+    log_ratio_T = (reference_T - logprobs_T).clamp(max=_MAX_LOG_RATIO)
+    return log_ratio_T.expm1() - log_ratio_T
