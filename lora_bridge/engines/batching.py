@@ -46,9 +46,9 @@ class ScoreSheet:
         parts = zip(batch, logprobs.split(self._counts(batch)), strict=True) if batch else ()
         return sum((sample_loss(index, part) for index, part in parts), start=logprobs[:0].sum())
 
-    def finish(self) -> list[TokenScores]:
+    def finish(self, *, across_ranks: bool) -> list[TokenScores]:
         values = self.values
-        if dist.is_initialized():
+        if across_ranks:
             values = values.to(collective_device())
             dist.all_reduce(values)
         return [TokenScores(*part) for part in values.cpu().split(self.counts, dim=1)]

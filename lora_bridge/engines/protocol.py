@@ -67,6 +67,11 @@ class OptimizerState:
     num_updates: int
 
 
+def clip_ratio(norm: float, limit: float | None) -> float:
+    """What to multiply the gradients by, as torch's `clip_grad_norm_` has it."""
+    return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))
+
+
 class Engine(Protocol):
     chunks: list[nn.Module]
 

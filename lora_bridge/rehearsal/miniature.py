@@ -28,10 +28,10 @@ def byte_tokenizer() -> Any:
     )
 
 
-def miniature_config(config: Any, *, layers: int, tp: int, ep: int, etp: int) -> Any:
+def miniature_config(config: Any, *, layers: int, tp: int, cp: int, ep: int, etp: int) -> Any:
     """`config` with small sizes that the given layout still divides."""
     values = config.to_dict()
-    kv_heads = max(2, tp)
+    kv_heads = max(2, tp * cp)
     sizes = {
         "num_hidden_layers": layers,
         "hidden_size": 16 * kv_heads,
@@ -55,7 +55,7 @@ def miniature_config(config: Any, *, layers: int, tp: int, ep: int, etp: int) ->
 
 
 def write_miniature(config: Any, folder: Path, *, trust_remote_code: bool = False) -> None:
-    """A checkpoint with the same random weights on every rank."""
+    """A checkpoint with the same random weights on every rank. Call it before ranks join, or only the first writes."""
     model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():

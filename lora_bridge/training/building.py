@@ -8,10 +8,11 @@ from torch import nn
 from transformers import AutoTokenizer, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
+from lora_bridge.adapters.precision import product_dtype
 from lora_bridge.adapters.weights import initial_factors
 from lora_bridge.engines.huggingface.engine import TransformersEngine, process_state
 from lora_bridge.engines.huggingface.loading import load_model, load_skeleton
-from lora_bridge.engines.protocol import Engine, EngineSettings
+from lora_bridge.engines.protocol import Engine, EngineSettings, Injector
 from lora_bridge.errors import UserError
 from lora_bridge.formats.reading import read_adapter
 from lora_bridge.models import families
@@ -24,6 +25,7 @@ from lora_bridge.training.engine_choice import EngineName, megatron_settings
 from lora_bridge.training.grpo.task import GrpoTask
 from lora_bridge.training.sft import SftTask
 from lora_bridge.training.task import Task
+from lora_bridge.vendors.backends import choose_backend
 
 
 def load_tokenizer(model: ModelSection) -> tuple[Any, set[int]]:
@@ -69,21 +71,31 @@ def engine_settings(recipe: Recipe) -> EngineSettings:
     )
 
 
-def build_engine(recipe: Recipe, name: EngineName) -> Engine:
-    settings, source = engine_settings(recipe), model_source(recipe.model)
-    # Planned on a model without weights, so that a bad target or adapter is refused before any download.
-    projections = families.find_sites(load_skeleton(source)).projections
+def recipe_injector(recipe: Recipe, *, show: bool) -> Injector:
+    """Plans on a model without weights, so that a bad target or adapter is refused before any download."""
+    projections = families.find_sites(load_skeleton(model_source(recipe.model))).projections
     plans, factors_of = plan_recipe(recipe, projections)
-    if recipe.lora.init_from:
-        say(f"Targets, ranks and scales are those of lora.init_from, {recipe.lora.init_from}.")
-    show_adapters(projections, plans)
+    if show:
+        if recipe.lora.init_from:
+            say(f"Targets, ranks and scales are those of lora.init_from, {recipe.lora.init_from}.")
+        show_adapters(projections, plans)
 
     def inject(chunks: list[nn.Module]) -> None:
         sites = families.find_sites(chunks)
         if missing := plans.keys() - {projection.name for projection in sites.projections}:
-            raise UserError(f"The {name} engine cannot adapt {min(missing)}. Add it to lora.exclude.")
+            raise UserError(f"This engine cannot adapt {min(missing)}. Add it to lora.exclude.")
         attach_adapters(sites, plans, factors_of, recipe.lora.backend)
+        experts = next((site for site in sites.sites if site.layout.experts), None)
+        if show and experts and any(p.num_experts and p.name in plans for p in projections):
+            say(
+                f"Expert product: {choose_backend(recipe.lora.backend, experts.device, product_dtype(experts.device, experts.dtype))}"
+            )
 
+    return inject
+
+
+def build_engine(recipe: Recipe, name: EngineName) -> Engine:
+    settings, source, inject = engine_settings(recipe), model_source(recipe.model), recipe_injector(recipe, show=True)
     if not is_first_rank():
         transformers_logging.disable_progress_bar()
     if name == "transformers":

@@ -1,30 +1,111 @@
-"""Which engine a recipe runs on, whether it can here, and the joining of its processes."""
+"""Which engine a recipe runs on, and the joining of its processes."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from typing import Any, Literal
 
+import torch
 import torch.distributed as dist
 
 from lora_bridge.engines.huggingface.engine import process_state
-from lora_bridge.engines.megatron.settings import MegatronSettings
+from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape, check_layout
+from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import Recipe
+from lora_bridge.rehearsal.location import INSTALL_COMMAND
+from lora_bridge.rehearsal.runtime import enable_cpu_runtime
+from lora_bridge.training.capacity import check_capacity, model_config, require_gpu
+from lora_bridge.training.console import say
 
 EngineName = Literal["transformers", "megatron"]
+
+_MEGATRON_FAMILIES = ("gpt_oss", "llama", "qwen2", "qwen3", "qwen3_moe")
 
 
 def megatron_settings(recipe: Recipe) -> MegatronSettings:
     return MegatronSettings(**recipe.parallel.model_dump(), **recipe.megatron.model_dump())
 
 
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
 def choose_engine(recipe: Recipe, *, rehearse: bool) -> EngineName:
-    return "transformers"
+    """Says which engine runs the recipe. Refuses one that cannot work here, before any weights are downloaded."""
+    if not rehearse:
+        require_gpu(recipe, megatron_settings(recipe))
+    config, megatron = model_config(recipe), megatron_settings(recipe)
+    name, reason = _pick(recipe, config, megatron, rehearse)
+    if name == "megatron":
+        _check_megatron(config, megatron)
+    elif megatron.is_model_parallel:
+        raise UserError(
+            f"engine=transformers has only data parallelism. For {megatron.describe()} use engine=megatron."
+        )
+    if not rehearse:
+        check_capacity(recipe, config, megatron if name == "megatron" else None, world_size())
+    say(f"Engine: {name} ({reason}), {megatron.describe()}, {world_size()} process{'es' * (world_size() > 1)}.")
+    return name
 
 
 @contextmanager
 def join_processes(engine: EngineName) -> Iterator[None]:
-    process_state()
+    if engine == "megatron":
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron orders its overlapped collectives by this
+    device = process_state().device
+    if engine == "megatron":
+        if device.type == "cpu":
+            enable_cpu_runtime()
+        if not dist.is_initialized():  # Megatron wants a process group even for one process
+            dist.init_process_group(
+                dist.get_default_backend_for_device(device), store=dist.HashStore(), rank=0, world_size=1
+            )
     yield
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
+
+
+def _pick(recipe: Recipe, config: Any, megatron: MegatronSettings, rehearse: bool) -> tuple[EngineName, str]:
+    if recipe.engine != "auto":
+        return recipe.engine, "as the recipe says"
+    if megatron.is_model_parallel or megatron.provider:
+        return "megatron", "the layout needs it" if megatron.is_model_parallel else "megatron.provider is set"
+    if not _has_bridge():
+        return "transformers", "Megatron-Bridge is not installed"
+    if config.model_type not in _MEGATRON_FAMILIES:
+        return "transformers", f"the Megatron engine has no {config.model_type}"
+    if rehearse:
+        return "megatron", "it is installed"
+    if not torch.accelerator.is_available():
+        return "transformers", "there is no GPU"
+    if find_spec("transformer_engine") is None:
+        return "transformers", "Transformer Engine is not installed"
+    return "megatron", "it is installed, and there is a GPU"
+
+
+def _check_megatron(config: Any, megatron: MegatronSettings) -> None:
+    if config.model_type not in _MEGATRON_FAMILIES:
+        raise UserError(
+            f"The Megatron engine trains {', '.join(_MEGATRON_FAMILIES)}, not {config.model_type}. "
+            "Use engine=transformers, with no parallel sizes."
+        )
+    check_layout(megatron, ModelShape.from_config(config), world_size(), old_core=_is_old_core())
+    if not _has_bridge():
+        raise UserError(
+            "The Megatron engine needs Megatron-Bridge, on Python 3.12 or later. On a GPU machine install the "
+            f"`megatron` extra; to run on a CPU: {INSTALL_COMMAND}"
+        )
+
+
+def _has_bridge() -> bool:
+    return find_spec("megatron") is not None and find_spec("megatron.bridge") is not None
+
+
+def _is_old_core() -> bool:
+    try:
+        return version("megatron-core").startswith(("0.15.", "0.16."))
+    except PackageNotFoundError:
+        return False

@@ -20,7 +20,15 @@ from lora_bridge.engines.batching import ScoreSheet, deal_micro_batches
 from lora_bridge.engines.huggingface.loading import output_head, prepare_model
 from lora_bridge.engines.huggingface.packing import Pack, pack_samples
 from lora_bridge.engines.logprobs import token_logprobs
-from lora_bridge.engines.protocol import EngineSettings, Injector, OptimizerState, SampleLoss, Scoring, TokenScores
+from lora_bridge.engines.protocol import (
+    EngineSettings,
+    Injector,
+    OptimizerState,
+    SampleLoss,
+    Scoring,
+    TokenScores,
+    clip_ratio,
+)
 from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.attention import stock_attention
 from lora_bridge.models.huggingface.routing import replayed_routes
@@ -34,8 +42,11 @@ def process_state() -> PartialState:
 
 
 class TransformersEngine:
-    def __init__(self, model: Any, inject: Injector, settings: EngineSettings) -> None:
-        self.model, self.settings, self.processes = model, settings, process_state()
+    """Shares each step with the other processes of the launch, unless it works `alone`."""
+
+    def __init__(self, model: Any, inject: Injector, settings: EngineSettings, *, alone: bool = False) -> None:
+        self.model, self.settings = model, settings
+        self.rank, self.num_ranks = (0, 1) if alone else (process_state().process_index, process_state().num_processes)
         self.chunks: list[nn.Module] = [model]
         self.device = model.device
         prepare_model(model.eval())
@@ -67,7 +78,7 @@ class TransformersEngine:
             scores = self._run(samples, loss, scoring)
         finally:
             self._set_training(False)
-        if self.processes.num_processes > 1:
+        if self.num_ranks > 1:
             self._gradients.copy_(reduce(self._gradients, "sum"))
         return scores
 
@@ -75,8 +86,7 @@ class TransformersEngine:
         norm = float(torch.nn.utils.get_total_norm(self._gradients.split(2**20)))
         if not math.isfinite(norm):
             return norm
-        limit = self.settings.max_grad_norm
-        if limit is not None and (ratio := limit / (norm + 1e-6)) < 1:
+        if (ratio := clip_ratio(norm, self.settings.max_grad_norm)) < 1:
             self._gradients.mul_(ratio)
         group_a, group_b = self.optimizer.param_groups
         group_a["lr"], group_b["lr"] = lr, lr * self.settings.b_lr_ratio
@@ -111,15 +121,16 @@ class TransformersEngine:
 
     def _run(self, samples: Sequence[Sample], loss: SampleLoss | None, scoring: Scoring) -> list[TokenScores]:
         sheet = ScoreSheet(samples, self.device)
-        rank, num_ranks = self.processes.process_index, self.processes.num_processes
-        for batch in filter(None, deal_micro_batches(samples, self.settings.micro_batch_size, rank, num_ranks)):
+        for batch in filter(
+            None, deal_micro_batches(samples, self.settings.micro_batch_size, self.rank, self.num_ranks)
+        ):
             pack = pack_samples([samples[index] for index in batch], self.device)
             with nullcontext() if pack.routes_TYK is None else replayed_routes(self.model, pack.routes_TYK):
                 logprobs, entropy = self._forward(pack, scoring)
                 sheet.record(batch, logprobs, entropy)
                 if loss is not None:
                     sheet.loss(batch, logprobs, loss).backward()
-        return sheet.finish()
+        return sheet.finish(across_ranks=self.num_ranks > 1)
 
     def _forward(self, pack: Pack, scoring: Scoring) -> tuple[Tensor, Tensor]:
         hidden_TH = self.model.base_model(
@@ -154,8 +165,8 @@ class TransformersEngine:
         )
         if max((ours - stock).abs().median(), (ours - after_other).abs().median()) > tolerance:
             raise UserError(
-                f"{type(self.model).__name__} gives other log-probabilities when packed than on its own, so this engine "
-                "cannot train it. Use `inject` in a trainer of your own."
+                f"{type(self.model).__name__} gives other log-probabilities when packed than on its own, so this "
+                "engine cannot train it. Use `inject` in a trainer of your own."
             )
 
 
@@ -168,4 +179,5 @@ def _recomputable_layers(model: Any) -> list[nn.Module]:
 def _enable_recompute(model: Any) -> None:
     if not _recomputable_layers(model):
         raise UserError(f"{type(model).__name__} does not support recompute. Set train.recompute=false.")
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})

@@ -30,7 +30,10 @@ def load_config(source: ModelSource) -> Any:
 
 def load_skeleton(source: ModelSource) -> Any:
     """The model on the meta device: its shapes, with no weights downloaded or allocated."""
-    config = load_config(source)
+    return build_skeleton(load_config(source), source)
+
+
+def build_skeleton(config: Any, source: ModelSource) -> Any:
     try:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)

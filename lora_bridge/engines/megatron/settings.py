@@ -39,6 +39,10 @@ class MegatronSettings:
     def is_model_parallel(self) -> bool:
         return any(getattr(self, size) > 1 for size in _SIZES)
 
+    @property
+    def splits_unevenly(self) -> bool:
+        return self.pp > 1 and bool(_UNEVEN_PIPELINE_KEYS & self.provider.keys())
+
     def describe(self) -> str:
         return " ".join(f"{size}={getattr(self, size)}" for size in _SIZES if getattr(self, size) > 1) or "unsharded"
 
@@ -52,6 +56,7 @@ class ModelShape:
     experts: int
     expert_width: int
     has_expert_bias: bool
+    has_sinks: bool
 
     @classmethod
     def from_config(cls, config: Any) -> "ModelShape":
@@ -64,6 +69,7 @@ class ModelShape:
             experts=experts,
             expert_width=getattr(config, "moe_intermediate_size", config.intermediate_size) if experts else 0,
             has_expert_bias=config.model_type == "gpt_oss",
+            has_sinks=config.model_type == "gpt_oss",
         )
 
 
@@ -108,12 +114,18 @@ def _process_faults(s: MegatronSettings, world_size: int) -> list[str]:
 
 
 def _faults(s: MegatronSettings, model: ModelShape, world_size: int, old_core: bool) -> list[str]:
-    splits_evenly = not (_UNEVEN_PIPELINE_KEYS & s.provider.keys()) or s.pp == 1
     rules = [
         (model.heads % s.tp, f"tp does not divide the {model.heads} attention heads"),
         (model.kv_heads % s.tp, f"tp does not divide the {model.kv_heads} key-value heads"),
+        (
+            model.has_sinks and s.cp > 1 and model.kv_heads % (s.tp * s.cp),
+            f"with attention sinks, tp x cp must divide the {model.kv_heads} key-value heads",
+        ),
         (model.mlp_width % s.tp, f"tp does not divide the MLP width of {model.mlp_width}"),
-        (splits_evenly and model.layers % (s.pp * s.vpp), f"pp x vpp does not divide the {model.layers} layers"),
+        (
+            not s.splits_unevenly and model.layers % (s.pp * s.vpp),
+            f"pp x vpp does not divide the {model.layers} layers",
+        ),
         (s.vpp > 1 and s.pp == 1, "vpp needs pp above 1"),
         (not model.experts and s.ep * s.etp > 1, "ep and etp need a model with experts"),
         (model.experts % s.ep, f"ep does not divide the {model.experts} experts"),

@@ -22,7 +22,7 @@ _BLOCK = 512
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """A query sees the last `window` keys, its own included. `sinks_N` are logits that take weight but give no value."""
+    """A query sees the last `window` keys, its own included. `sinks_N` are logits with no value."""
 
     index: int
     scale: float

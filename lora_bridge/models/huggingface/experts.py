@@ -44,7 +44,7 @@ def use_grouped_experts(experts: Any) -> None:
         return
     ExpertsInterface.register(_IMPLEMENTATION, _forward)
     experts.adapter = nn.ModuleDict()
-    # A config of its own: `generate` and `set_experts_implementation` switch the model's, which would drop the adapters.
+    # A config of its own: `generate` and `set_experts_implementation` switch the model's, and would drop adapters.
     experts.config = copy.copy(experts.config)
     experts.config._experts_implementation_internal = _IMPLEMENTATION
 

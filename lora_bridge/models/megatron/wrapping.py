@@ -1,0 +1,128 @@
+"""Making a Megatron or Transformer Engine layer call its adapter.
+
+The layer stays where it is and gains a child, `adapter`, and a subclass of the same name. So base weights keep their
+names and load as before, and whatever reads the layer's attributes or class name still finds them.
+"""
+
+from functools import cache
+from inspect import isfunction
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lora_bridge.adapters.adapter import Adapter
+from lora_bridge.adapters.grouped import TokenGroups
+from lora_bridge.vendors import layers
+
+
+def attach_to_linear(layer: Any, adapter: Adapter) -> None:
+    layer.adapter = adapter
+    if layers.has_norm(layer):
+        layer.keeps_norm_output = getattr(layer, "return_layernorm_output", False)
+        layer.return_layernorm_output = True
+    _extend(layer, _Grouped if layers.is_grouped(layer) else _WithNorm if layers.has_norm(layer) else _Linear)
+
+
+def attach_to_sequential_experts(experts: Any, leaf: str, adapter: Adapter) -> None:
+    """One stacked adapter serves every local expert's `leaf`, as it does on a grouped layer."""
+    if not hasattr(experts, "adapter"):
+        experts.adapter = nn.ModuleDict()
+    experts.adapter[leaf] = adapter
+    for index, expert in enumerate(experts.local_experts):
+        layer = getattr(expert, leaf)
+        vars(layer).update(adapter=adapter, expert_index=index)  # not a child, so that it is stored once
+        _extend(layer, _OneExpert)
+
+
+def attach_to_router(router: Any, adapter: Adapter) -> None:
+    router.adapter = adapter
+    _extend(router, _Router)
+
+
+def _extend(module: nn.Module, mixin: type) -> None:
+    module.__class__ = _subclass(type(module), mixin)
+
+
+@cache
+def _subclass(base: type, mixin: type) -> type:
+    # The methods are copied in, since Python refuses to reassign `__class__` to some classes with a second parent.
+    members = {name: member for parent in mixin.__mro__[-2::-1] for name, member in vars(parent).items()}
+    methods = {name: member for name, member in members.items() if isfunction(member)}
+    return type(base.__name__, (base,), {**methods, "base_class": base, "__module__": __name__})
+
+
+class _Linear:
+    adapter: Adapter
+    base_class: Any
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else next(kwargs[name] for name in ("x", "inp", "input_") if name in kwargs)
+        return self._adapt(x, self.base_class.forward(self, *args, **kwargs), args[1:], kwargs)
+
+    def _adapt(self, x: Tensor, result: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """`result` is the output, or a tuple that starts with it."""
+        groups = self._token_groups(x, args, kwargs)
+        if isinstance(result, Tensor):
+            return self.adapter(x, result, groups)
+        return (self.adapter(x, result[0], groups), *result[1:])
+
+    def _token_groups(self, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> TokenGroups | None:
+        return None
+
+    def __repr__(self) -> str:
+        # Some builds' own repr reads attributes that they do not have, and megatron-core's hides children.
+        in_features, out_features = layers.local_features(self)
+        sharding = self.adapter.sharding
+        tp_size = 1 if sharding.split == "none" or sharding.group is None else sharding.group.size()
+        return (
+            f"{type(self).__name__}(in_features={in_features}, out_features={out_features}, "
+            f"bias={layers.has_bias(self)}, tp_size={tp_size}, adapter={self.adapter!r})"
+        )
+
+
+class _Grouped(_Linear):
+    def _token_groups(self, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> TokenGroups:
+        return TokenGroups.from_counts(args[0] if args else kwargs["m_splits"], x.device)
+
+
+class _OneExpert(_Linear):
+    expert_index: int
+
+    def _token_groups(self, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> TokenGroups:
+        counts = [0] * len(self.adapter.layout.layer.experts)
+        counts[self.expert_index] = x.shape[:-1].numel()
+        return TokenGroups.from_counts(counts, x.device)
+
+
+class _WithNorm(_Linear):
+    keeps_norm_output: bool
+
+    def _adapt(self, x: Tensor, result: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        # TE appends the norm's output to its result, and megatron-core may wrap that in a pair with None.
+        is_wrapped = isinstance(result, tuple) and isinstance(result[0], tuple)
+        inner = result[0] if is_wrapped else result
+        if isinstance(inner, Tensor) or inner[-1] is None or inner[-1].dim() == 1:
+            return _Linear._adapt(self, layers.recompute_norm(self, x), result, args, kwargs)
+        normed = inner[-1]
+        if not self.keeps_norm_output:
+            inner = inner[0] if len(inner) == 2 else inner[:-1]
+        inner = _Linear._adapt(self, normed, inner, args, kwargs)
+        return (inner, *result[1:]) if is_wrapped else inner
+
+
+class _Router:
+    adapter: Adapter
+    base_class: Any
+
+    def gating(self, x: Tensor) -> Tensor:
+        return self.adapter(x, self.base_class.gating(self, x))
+
+
+def keep_backward_alive(embedding: nn.Module) -> None:
+    """With frozen embeddings no recomputed block has an input that needs a gradient, and nothing would train."""
+    embedding.register_forward_hook(_require_gradient)
+
+
+def _require_gradient(embedding: nn.Module, args: tuple, output: Tensor) -> Tensor:
+    return output.detach().requires_grad_() if torch.is_grad_enabled() and not output.requires_grad else output

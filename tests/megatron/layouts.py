@@ -1,0 +1,63 @@
+"""The layouts that are trained and compared with one process. Plain data, read by the tests and by their ranks."""
+
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+HAS_BRIDGE = bool(find_spec("megatron") and find_spec("megatron.bridge"))
+OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int
+    family: str
+    parallel: dict = field(default_factory=dict)
+    lora: dict = field(default_factory=dict)
+    # "bridge" loads through Megatron-Bridge where it is installed, and is "te" elsewhere.
+    layers: str = "bridge"
+    recompute: bool | str = False
+    model: dict = field(default_factory=dict)
+    starve: bool = False  # the router sends every token to the first two experts
+    needs_bridge: bool = False
+
+
+SHARED, OUTER = {"experts": "shared"}, {"experts": "shared_outer"}
+ROUTER = {"targets": ["all-linear", "router"]}
+LAYOUTS = {
+    "gpt_oss": Layout(1, "gpt_oss", lora=ROUTER),
+    "qwen3_moe-te_backend": Layout(1, "qwen3_moe", lora={"backend": "te"}, recompute=True),
+    "qwen3_moe-local-shared": Layout(1, "qwen3_moe", {"distributed_optimizer": False}, SHARED, "local"),
+    "qwen2": Layout(1, "qwen2", recompute="selective"),
+    "qwen3-tp2": Layout(2, "qwen3", {"tp": 2, "sequence_parallel": False}),
+    "qwen2-tp2-sp-local": Layout(2, "qwen2", {"tp": 2}, {"rank": 1}, "local"),
+    "qwen2-tp2-local": Layout(2, "qwen2", {"tp": 2, "sequence_parallel": False}, layers="local", recompute=True),
+    "qwen3-tp2-sp-k_and_up": Layout(2, "qwen3", {"tp": 2}, {"targets": ["k_proj", "up_proj"]}),
+    "qwen3-tp2-one_kv_head": Layout(2, "qwen3", {"tp": 2}, layers="te", model={"num_key_value_heads": 1}),
+    "qwen3-tp2-odd_vocabulary": Layout(2, "qwen3", {"tp": 2}, model={"vocab_size": 273}, needs_bridge=True),
+    "llama-pp2-tied": Layout(2, "llama", {"pp": 2}, recompute=True),
+    "llama-pp2-last_stage_only": Layout(2, "llama", {"pp": 2}, {"targets": ["layers.3.*"]}),
+    "llama-pp2-uneven": Layout(2, "llama", {"pp": 2, "provider": {"num_layers_in_first_pipeline_stage": 1}}),
+    "gpt_oss-tp2-ep2": Layout(2, "gpt_oss", {"tp": 2, "ep": 2}, ROUTER),
+    "gpt_oss-cp2-shared": Layout(2, "gpt_oss", {"cp": 2, "provider": {"apply_rope_fusion": False}}, SHARED),
+    "gpt_oss-ep2-outer-starved": Layout(2, "gpt_oss", {"ep": 2, **OVERLAP}, OUTER, starve=True),
+    "gpt_oss-pp2-vpp2": Layout(2, "gpt_oss", {"pp": 2, "vpp": 2}, {"expert_rank": "top_k"}, recompute=True),
+    "qwen3_moe-dp2-overlap": Layout(
+        2, "qwen3_moe", {**OVERLAP, "provider": {"gradient_accumulation_fusion": True}}, layers="te"
+    ),
+    "qwen3_moe-tp2-etp1": Layout(2, "qwen3_moe", {"tp": 2}, OUTER),
+    "qwen3_moe-tp2-etp2": Layout(2, "qwen3_moe", {"tp": 2, "etp": 2}, recompute="selective"),
+    "qwen3_moe-etp2-sequential": Layout(2, "qwen3_moe", {"etp": 2}, OUTER, "te_sequential"),
+    "qwen3_moe-ep2-experts_only": Layout(2, "qwen3_moe", {"ep": 2}, {"targets": ["experts"], **SHARED}, "local"),
+    "qwen2_moe-tp2-ep2-shared_expert": Layout(2, "qwen2_moe", {"tp": 2, "ep": 2}, layers="te"),
+    "qwen2_moe-tp2-ep2-shared_expert_overlap": Layout(
+        2, "qwen2_moe", {"tp": 2, "ep": 2, "provider": {"moe_shared_expert_overlap": True}}, layers="te"
+    ),
+    "gpt_oss-tp2-ep2-pp2-outer": Layout(4, "gpt_oss", {"tp": 2, "ep": 2, "pp": 2}, OUTER, recompute=True),
+    "gpt_oss-tp2-cp2-ep4": Layout(4, "gpt_oss", {"tp": 2, "cp": 2, "ep": 4}, ROUTER, starve=True),
+    "qwen3_moe-tp2-ep2-etp2-shared": Layout(4, "qwen3_moe", {"tp": 2, "ep": 2, "etp": 2}, SHARED),
+    "qwen3_moe-pp2-cp2-ep2": Layout(4, "qwen3_moe", {"pp": 2, "cp": 2, "ep": 2}, recompute="selective"),
+    "qwen3_moe-ep2-dp4-plain": Layout(4, "qwen3_moe", {"ep": 2, "distributed_optimizer": False}, OUTER),
+    "qwen3_moe-pp2-vpp2-dp2-overlap": Layout(4, "qwen3_moe", {"pp": 2, "vpp": 2, **OVERLAP}),
+    "qwen3-tp4": Layout(4, "qwen3", {"tp": 4}),
+}
+LAYOUTS = {name: layout for name, layout in LAYOUTS.items() if HAS_BRIDGE or not layout.needs_bridge}
