@@ -3,7 +3,7 @@
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from lora_bridge.formats.peft import CONFIG_FILE, WEIGHTS_FILE
+from lora_bridge.formats.files import CONFIG_FILE, WEIGHTS_FILE
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.training.building import build_engine, build_task
 from lora_bridge.training.checkpoints.base_model import base_fingerprint

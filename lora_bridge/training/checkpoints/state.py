@@ -12,7 +12,9 @@ from lora_bridge.adapters.layout import FACTORS
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.engines.protocol import Engine, OptimizerState
 from lora_bridge.errors import UserError
-from lora_bridge.formats.peft import WEIGHTS_FILE, read_peft, write_peft
+from lora_bridge.formats.files import WEIGHTS_FILE
+from lora_bridge.formats.peft import write_peft
+from lora_bridge.formats.reading import read_adapter
 from lora_bridge.formats.staging import staged_folder
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.training.checkpoints.history import Checkpoint, checkpoint_folder, keep_newest
@@ -100,7 +102,7 @@ def _blank(like: Tensor) -> Tensor:
 
 def _read_into(tensors: Mapping[str, Tensor], path: Path, like: AdapterWeights) -> None:
     if path.name == WEIGHTS_FILE:
-        saved = dict(_tensors(read_peft(path.parent, [factors.projection for factors in like.values()])))
+        saved = dict(_tensors(read_adapter(path.parent, [factors.projection for factors in like.values()])))
     else:
         saved = load_file(path)
     if misfits := {(key, x.shape) for key, x in saved.items()} ^ {(key, x.shape) for key, x in tensors.items()}:
