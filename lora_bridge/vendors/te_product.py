@@ -99,7 +99,8 @@ class PublicProduct(_Product):
         return f"Expert adapters use Transformer Engine's public GroupedLinear, because {self.reason}."
 
     def _multiply(self, x_TI: Tensor, weights: list[Tensor], counts: list[int]) -> Tensor:
-        layer = self._layer(len(weights), *weights[0].shape, x_TI.dtype)
+        out_features, in_features = weights[0].shape
+        layer = self._layer(len(weights), out_features, in_features, x_TI.dtype)
         lent = {f"weight{expert}": weight for expert, weight in enumerate(weights)}
         with self._fp8_autocast(enabled=False), torch.autocast(x_TI.device.type, enabled=False):
             return torch.func.functional_call(layer, lent, (x_TI, counts), tie_weights=False)

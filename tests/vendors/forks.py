@@ -50,6 +50,7 @@ def _in_fork(function: Callable[[], Any], seconds: int = 0) -> tuple[Any, str | 
     """The result of `function`, or else what went wrong."""
     with tempfile.TemporaryFile("w+") as channel:
         if not (child := os.fork()):
+            outcome: tuple[Any, str | None]
             status = 1
             try:
                 signal.alarm(seconds)
