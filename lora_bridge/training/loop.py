@@ -26,12 +26,12 @@ class TrainingLoop:
     def __init__(self, recipe: Recipe, task: Task, checkpoints: Checkpointer, ranks: Ranks) -> None:
         self.settings, self.task, self.checkpoints, self.ranks = recipe.train, task, checkpoints, ranks
         self.log = MetricsLog(recipe)
-        # The last step that was not skipped. An early stop saves this one, so a resumed run meets the same skips.
-        self.last_good_step = checkpoints.step
+        # The last step that is done, and the last that was not skipped.
+        self.step, self.last_good_step = checkpoints.step, checkpoints.last_good_step
 
     def run(self) -> int:
         """Trains on from the newest checkpoint, and ends with one. Returns the signal that stopped it early, or 0."""
-        settings, first_step = self.settings, self.checkpoints.step + 1
+        settings, first_step = self.settings, self.step + 1
         with self.log:
             self.ranks.on_first(lambda: self.log.start_trackers(first_step))
             initial = self._evaluate("before training") if first_step == 1 else {}
@@ -60,11 +60,12 @@ class TrainingLoop:
         metrics["tokens_per_second"] = result.num_processed / seconds
         if not math.isfinite(metrics["grad_norm"]):
             metrics["skipped"] = True
-            _tell(f"Step {step} is skipped: its loss or gradient is not finite. The adapter is unchanged.")
+            _tell(f"Step {step} is skipped: its loss or gradient is not finite, and is not applied.")
         elif not math.isfinite(metrics["loss"]):  # The engine goes by the gradient, and has applied this one.
             raise UserError(f"The loss of step {step} is not finite. {self._describe_newest()}\n{_STABILITY_ADVICE}")
         else:
             self.last_good_step = step
+        self.step = step
         return metrics
 
     def _conclude(self, step: int, metrics: dict[str, float], stop: StopRequest) -> int:
@@ -79,17 +80,25 @@ class TrainingLoop:
         self.ranks.on_first(lambda: self.log.write(metrics))
 
         if has_failed:
-            self.checkpoints.save(self.last_good_step)
+            self._save_progress()
             raise UserError(
                 f"The loss or gradient was not finite in steps {self.last_good_step + 1} to {step}, so the run has "
-                f"stopped. None of them changed the adapter. {self._describe_newest()}\n{_STABILITY_ADVICE}"
+                f"stopped. None of that reached the adapter. {self._describe_newest()}\n{_STABILITY_ADVICE} "
+                "If a few rows are the cause, raise train.max_skipped_steps."
             )
         signal_number = 0 if is_last else self.ranks.largest(stop.signal_number)
-        if is_last or signal_number or step % settings.save_every == 0:
-            self.checkpoints.save(step if is_last else self.last_good_step)
+        if is_last:
+            self.checkpoints.save(step, self.last_good_step)
+        elif signal_number or step % settings.save_every == 0:
+            self._save_progress()
         if signal_number:
             _tell(f"Stopped. {self._describe_newest()} The same command continues the run.")
         return signal_number
+
+    def _save_progress(self) -> None:
+        # Skipped steps are no progress. Saving them again and again would push out the checkpoints from before.
+        if self.last_good_step > self.checkpoints.step:
+            self.checkpoints.save(self.step, self.last_good_step)
 
     @contextmanager
     def _saving_after_mistakes(self, unlogged: dict[str, float] | None = None) -> Iterator[None]:
@@ -102,14 +111,14 @@ class TrainingLoop:
             try:
                 if unlogged is not None:
                     self.ranks.on_first(lambda: self.log.write(unlogged))
-                self.checkpoints.save(self.last_good_step)
+                self._save_progress()
             except UserError as second_error:
                 raise UserError(f"{error}\n{second_error}") from None
             raise UserError(f"{error}\n{self._describe_newest()}") from None
 
     def _describe_newest(self) -> str:
         step = self.checkpoints.step
-        return f"The newest checkpoint is of step {step}." if step else "No step was done, so nothing is saved."
+        return f"The newest checkpoint is of step {step}." if step else "There is nothing to save yet."
 
     def _evaluate(self, when: str) -> dict[str, float]:
         figures = self.task.evaluate()

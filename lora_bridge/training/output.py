@@ -1,5 +1,6 @@
 """A run's output_dir: its lock, its logs and its final adapter. Only the first rank comes here. No torch."""
 
+import errno
 import fcntl
 import json
 import os
@@ -22,6 +23,7 @@ _STEP_LOGS = (METRICS_FILE, "samples.jsonl")
 _RECIPE_FILE = "recipe.yaml"
 # Sorts after the adapter's own files, so it is the last to be replaced.
 _FINISHED_FILE = "training.json"
+_WAY_ON = "Earlier checkpoints are whole. Free some space or mend the folder, then run the same command."
 
 
 @contextmanager
@@ -63,9 +65,18 @@ def writing_to(folder: Path) -> Iterator[None]:
         yield
     except (OSError, UserError) as error:
         cause = f"Cannot write to {folder}: {error}" if isinstance(error, OSError) else error
-        raise UserError(
-            f"{cause}\nEarlier checkpoints are whole. Free some space or mend the folder, then run the same command."
-        ) from None
+        raise UserError(f"{cause}\n{_WAY_ON}") from None
+
+
+@contextmanager
+def explain_full_disk() -> Iterator[None]:
+    """For whatever else writes during a run."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            raise
+        raise UserError(f"Cannot write {error.filename or 'a file'}: {error.strerror}.\n{_WAY_ON}") from None
 
 
 def write_recipe(folder: Path, recipe: Recipe) -> None:

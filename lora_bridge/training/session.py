@@ -18,6 +18,7 @@ from lora_bridge.training.memory import explain_out_of_memory
 from lora_bridge.training.output import (
     ADAPTER_FOLDER,
     claim_folder,
+    explain_full_disk,
     publish_adapter,
     rewind_logs,
     write_recipe,
@@ -59,7 +60,7 @@ def _train(
         engine = build_engine(_starting_from(earlier, recipe), engine_name)
     if run.base_fingerprint is None:  # The weights have only now been downloaded.
         run = ranks.on_first(lambda: _identify(recipe, task, earlier))
-    with explain_out_of_memory(recipe, loading=False):
+    with explain_out_of_memory(recipe, loading=False), explain_full_disk():
         task.start(engine)
         checkpoints = Checkpointer(recipe, run, engine, task, ranks)
         if earlier is not None:

@@ -29,7 +29,7 @@ class Task(Protocol):
     def train_step(self, step: int, lr: float) -> StepResult:
         """Draws random numbers from the seed and `step` alone.
 
-        After a UserError, or a `grad_norm` that is not finite, the adapter and the optimizer are as they were.
+        A UserError comes from every rank, and before any update. A `grad_norm` that is not finite was not applied.
         """
 
     def evaluate(self) -> dict[str, float]:

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from lora_bridge.recipe import load_recipe
+from lora_bridge.rehearsal.miniature import byte_tokenizer
 from lora_bridge.training.run import run_recipe
 from tests.tiny_models import relative_error, tiny_model
 
@@ -17,20 +18,31 @@ lora: {rank: 3, alpha: 6, targets: [attention, experts]}
 data: {path: "generated:mixed"}
 train: {steps: 6, batch_size: 3, micro_batch_size: 2, lr: 1e-2, warmup_steps: 2, weight_decay: 0.1, save_every: 2}
 """
+# Differs between nearly any two answers, so that no group is flat.
+REWARD = """
+def spread(completion, **_):
+    return sum(map(ord, completion)) % 97 / 97
+"""
 
 
-def save_model(folder, **changes):
-    from lora_bridge.rehearsal.miniature import byte_tokenizer
-
+def save_model(folder, family="qwen3_moe", **changes):
     tokenizer = byte_tokenizer()
-    tiny_model("qwen3_moe", eos_token_id=tokenizer.eos_token_id, **changes).save_pretrained(folder)
+    tiny_model(family, eos_token_id=tokenizer.eos_token_id, **changes).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
 def save_recipe(folder):
     save_model(folder / "model")
     (folder / "tiny.yaml").write_text(RECIPE)
+    (folder / "reward.py").write_text(REWARD)
     return folder / "tiny.yaml"
+
+
+def grpo_overrides(recipe_file, initial_adapter):
+    """A warm start, so that the KL reference is an adapter and must be saved."""
+    reward = f"grpo.reward={recipe_file.parent / 'reward.py'}:spread"
+    sizes = ("train.batch_size=2", "grpo.group_size=2", "rollout.max_new_tokens=4")
+    return ("task=grpo", reward, "grpo.kl_coef=0.1", f"lora.init_from={initial_adapter}", *sizes)
 
 
 class Run:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lora_bridge.errors import UserError
-from tests.training.runs import Run, assert_identical, save_model
+from tests.training.runs import Run, assert_identical, grpo_overrides, save_model
 
 
 class KilledError(BaseException):
@@ -29,13 +29,25 @@ def write_rows(path, answer="yes"):
     return path
 
 
-@pytest.mark.parametrize("experts", ["per_expert", "shared_outer"])
-def test_three_steps_and_three_more_equal_six_in_bf16(recipe_file, tmp_path, experts):
+@pytest.mark.parametrize(("family", "experts"), [("gpt_oss", "per_expert"), ("qwen3_moe", "shared_outer")])
+def test_three_steps_and_three_more_equal_six_in_bf16(recipe_file, tmp_path, family, experts):
+    save_model(tmp_path / "model", family)
     # Seven rows, so that the second half starts inside an epoch and crosses into the next.
     settings = ("model.dtype=bfloat16", "lora.dropout=0.2", "lora.b_lr_ratio=2", f"lora.experts={experts}")
-    settings += (f"data.path={write_rows(tmp_path / 'rows.jsonl')}",)
+    settings += (f"data.path={write_rows(tmp_path / 'rows.jsonl')}", f"model.path={tmp_path / 'model'}")
     whole = Run(recipe_file, tmp_path / "whole", *settings).train()
     assert_identical(Run(recipe_file, tmp_path / "halves", *settings).train("train.steps=3").train(), whole)
+
+
+def test_grpo_resumes_exactly_with_its_reference(recipe_file, uninterrupted, tmp_path):
+    initial = shutil.copytree(uninterrupted.folder / "adapter", tmp_path / "initial")
+    settings = (*grpo_overrides(recipe_file, initial), "model.dtype=bfloat16", "lora.dropout=0.1", "grpo.passes=2")
+    whole = Run(recipe_file, tmp_path / "whole", *settings).train()
+    halves = Run(recipe_file, tmp_path / "halves", *settings).train("train.steps=3")
+    shutil.rmtree(initial)
+    assert_identical(halves.train(), whole)
+    assert halves.lines("samples.jsonl") == whole.lines("samples.jsonl")
+    assert whole.column("kl")[0] == 0 < whole.column("kl")[3]
 
 
 def test_steps_after_the_checkpoint_are_logged_once(run, uninterrupted, before_step, capsys):

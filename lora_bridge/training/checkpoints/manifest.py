@@ -27,15 +27,16 @@ class RunIdentity(BaseModel, frozen=True):
 
 class Manifest(BaseModel, frozen=True):
     step: int
+    last_good_step: int  # The steps after this one were skipped.
     num_updates: int
     run: RunIdentity
-    files: dict[str, str]
+    files: dict[str, str] = {}
 
 
-def write_manifest(folder: Path, step: int, num_updates: int, run: RunIdentity) -> None:
-    """Covers the files that are in `folder` by now."""
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Adds the checksums of the files that are in `folder` by now."""
     files = {path.name: _file_checksum(path) for path in sorted(folder.iterdir())}
-    content = Manifest(step=step, num_updates=num_updates, run=run, files=files).model_dump()
+    content = manifest.model_dump() | {"files": files}
     document = {"format_version": FORMAT_VERSION, "sha256": _checksum(content), "checkpoint": content}
     (folder / MANIFEST_FILE).write_text(json.dumps(document, indent=2) + "\n")
 

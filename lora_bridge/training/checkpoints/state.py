@@ -1,7 +1,7 @@
 """Moving an engine's and a task's state into a checkpoint and back. Only the first rank touches the disk."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,12 +13,13 @@ from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.engines.protocol import Engine, OptimizerState
 from lora_bridge.errors import UserError
 from lora_bridge.formats.files import WEIGHTS_FILE
-from lora_bridge.formats.peft import write_peft
+from lora_bridge.formats.peft import is_in_moe_block, write_peft
 from lora_bridge.formats.reading import read_adapter
 from lora_bridge.formats.staging import staged_folder
+from lora_bridge.models.families import find_sites
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.training.checkpoints.history import Checkpoint, checkpoint_folder, keep_newest
-from lora_bridge.training.checkpoints.manifest import RunIdentity, write_manifest
+from lora_bridge.training.checkpoints.manifest import Manifest, RunIdentity, write_manifest
 from lora_bridge.training.output import sync_logs, writing_to
 from lora_bridge.training.ranks import Ranks
 from lora_bridge.training.task import Task
@@ -28,24 +29,19 @@ _SECOND_MOMENTS_FILE = "second_moments.safetensors"
 _REFERENCE_FILE = "reference.safetensors"
 
 
-@dataclass
 class Checkpointer:
-    """Every rank makes the same calls. `step` is that of the newest checkpoint, or 0."""
+    """Every rank makes the same calls. `step` and `last_good_step` are those of the newest checkpoint, or 0."""
 
-    recipe: Recipe
-    run: RunIdentity
-    engine: Engine
-    task: Task
-    ranks: Ranks
-    step: int = 0
+    def __init__(self, recipe: Recipe, run: RunIdentity, engine: Engine, task: Task, ranks: Ranks) -> None:
+        self.recipe, self.run, self.engine, self.task, self.ranks = recipe, run, engine, task, ranks
+        self.is_moe = any(map(is_in_moe_block, find_sites(engine.chunks).projections))
+        self.step = self.last_good_step = 0
 
-    def save(self, step: int) -> None:
-        """Saves the present state as that after `step`, unless that step is saved already."""
-        if step <= self.step:
-            return
+    def save(self, step: int, last_good_step: int) -> None:
         weights, optimizer = self.engine.weights(), self.engine.optimizer_state()
-        self.ranks.on_first(lambda: self._write(step, weights, optimizer))
-        self.step = step
+        manifest = Manifest(step=step, last_good_step=last_good_step, num_updates=optimizer.num_updates, run=self.run)
+        self.ranks.on_first(lambda: self._write(manifest, weights, optimizer))
+        self.step, self.last_good_step = step, last_good_step
 
     def restore(self, checkpoint: Checkpoint) -> None:
         like, manifest = self.engine.weights(), checkpoint.manifest
@@ -55,30 +51,25 @@ class Checkpointer:
 
         if _REFERENCE_FILE in manifest.files:
             self.task.reference = load(_REFERENCE_FILE)
-        elif getattr(self.task, "reference", None) is not None and self.recipe.lora.init_from:
-            raise UserError(
-                f"{checkpoint.folder} was saved without a KL penalty, so it lacks the initial adapter that the penalty "
-                "refers to. Set grpo.kl_coef=0 to continue this run, or choose another output_dir."
-            )
         self.engine.load_weights(load(WEIGHTS_FILE))
         moments = load(_FIRST_MOMENTS_FILE), load(_SECOND_MOMENTS_FILE)
         self.engine.load_optimizer_state(OptimizerState(*moments, manifest.num_updates))
-        self.step = manifest.step
+        self.step, self.last_good_step = manifest.step, manifest.last_good_step
 
-    def _write(self, step: int, weights: AdapterWeights, optimizer: OptimizerState) -> None:
+    def _write(self, manifest: Manifest, weights: AdapterWeights, optimizer: OptimizerState) -> None:
         if not all(tensor.isfinite().all() for _, tensor in _tensors(weights)):
-            raise UserError(f"The adapter has overflowed by step {step}, and is not saved. Lower train.lr.")
+            raise UserError(f"The adapter has overflowed by step {manifest.step}, and is not saved. Lower train.lr.")
         beside_adapter = {_FIRST_MOMENTS_FILE: optimizer.first_moments, _SECOND_MOMENTS_FILE: optimizer.second_moments}
         if (reference := getattr(self.task, "reference", None)) is not None:
             beside_adapter[_REFERENCE_FILE] = reference
         output_dir = Path(self.recipe.output_dir)
         with writing_to(output_dir):
             sync_logs(output_dir)  # A checkpoint must not outlive the lines of the steps that it covers.
-            with staged_folder(checkpoint_folder(output_dir, step)) as staging:
-                write_peft(weights, staging, self.recipe.model.path)
+            with staged_folder(checkpoint_folder(output_dir, manifest.step)) as staging:
+                write_peft(weights, staging, self.recipe.model.path, moe_model=self.is_moe)
                 for name, values in beside_adapter.items():
                     save_file({key: tensor.contiguous() for key, tensor in _tensors(values)}, staging / name)
-                write_manifest(staging, step, optimizer.num_updates, self.run)
+                write_manifest(staging, manifest)
             keep_newest(output_dir, self.recipe.train.keep_checkpoints)
 
     def _load(self, path: Path, like: AdapterWeights) -> AdapterWeights:
