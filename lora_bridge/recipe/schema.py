@@ -105,8 +105,8 @@ class GrpoSection(Section):
     clip_low: Annotated[float, Field(gt=0, le=1)] | None = None
     clip_high: PositiveFloat | None = None
     kl_coef: NonNegativeFloat = 0.0
-    passes: PositiveInt = 1
-    mini_batches: PositiveInt = 1
+    updates_per_rollout: PositiveInt = 1
+    mini_batches: PositiveInt | None = None
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
     mask_truncated: bool = False
     routing_replay: bool = False

@@ -41,21 +41,22 @@ class GroupCache:
     def groups_L(self) -> Tensor:
         return self._cells_L // self._width
 
-    def prefill(self, groups: Sequence[int]) -> AttentionPattern:
-        """The pattern for a forward pass over these prompts, end to end."""
-        lengths = [self._lengths[group] for group in groups]
+    def prefill(self, groups: Sequence[int], num_common: int) -> AttentionPattern:
+        """The pattern for a forward pass over the tokens that start all these prompts, then the rest of each."""
+        lengths = [num_common, *(self._lengths[group] - num_common for group in groups)]
 
         def attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             if layer.index not in self._layers:
                 self._layers[layer.index] = self._empty_layer(layer, key, value)
-            outputs = []
-            runs = (x.split(lengths, dim=2) for x in (query, key, value))
-            for group, run_query, *run in zip(groups, *runs, strict=True):
-                for stored_GMPD, new in zip(self._layers[layer.index].prompts, run, strict=True):
+            queries, keys, values = (x.split(lengths, dim=2) for x in (query, key, value))
+            outputs = [causal_attention(layer, queries[0], keys[0], values[0])] if num_common else []
+            for run, group in enumerate(groups, start=1):
+                whole = [torch.cat([x[0], x[run]], dim=2) for x in (keys, values)]
+                for stored_GMPD, new in zip(self._layers[layer.index].prompts, whole, strict=True):
                     kept = min(new.shape[2], stored_GMPD.shape[2])
                     stored_GMPD[group, :, -kept:] = new[0, :, -kept:]
-                outputs.append(causal_attention(layer, run_query, *run).transpose(1, 2))
-            return torch.cat(outputs, dim=1)
+                outputs.append(causal_attention(layer, queries[run], *whole))
+            return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
         return attend
 

@@ -101,13 +101,17 @@ class LocalSampler:
         """Fills the cache. Returns each prompt's last hidden state, and its routes if they are recorded."""
         last_states, routes = [], []
         for batch in _batches([len(request.token_ids) for request in requests], _PREFILL_TOKENS):
-            prompts = [torch.tensor(requests[index].token_ids, dtype=torch.int64) for index in batch]
-            positions = torch.cat([torch.arange(len(prompt)) for prompt in prompts])
-            hidden, chosen = self._forward(torch.cat(prompts), positions, cache.prefill(batch), decoding)
-            ends = np.cumsum([len(prompt) for prompt in prompts])
-            last_states.append(hidden[(ends - 1).tolist()])
+            prompts = [requests[index].token_ids.astype(np.int64) for index in batch]
+            num_common = _common_start(prompts)
+            token_ids = np.concatenate([prompts[0][:num_common], *(prompt[num_common:] for prompt in prompts)])
+            positions = [torch.arange(num_common), *(torch.arange(num_common, len(prompt)) for prompt in prompts)]
+            pattern = cache.prefill(batch, num_common)
+            hidden, chosen = self._forward(torch.from_numpy(token_ids), torch.cat(positions), pattern, decoding)
+            ends = np.cumsum([len(run) for run in positions])
+            last_states.append(hidden[(ends[1:] - 1).tolist()])
             if chosen is not None:
-                routes += np.split(chosen, ends[:-1])
+                common, *rests = np.split(chosen, ends[:-1])
+                routes += [np.concatenate([common, rest]) for rest in rests]
         return torch.cat(last_states), routes
 
     def _forward(
@@ -126,6 +130,13 @@ class LocalSampler:
         with recorded_routes(self._model) as chosen:
             hidden = hidden_states()
         return hidden, torch.stack(chosen, dim=1).to(torch.int16).cpu().numpy()
+
+
+def _common_start(prompts: Sequence[np.ndarray]) -> int:
+    """How many first tokens all share, as with a system message. Each prompt keeps at least its last."""
+    shortest = min(map(len, prompts))
+    starts = np.stack([prompt[: shortest - 1] for prompt in prompts])
+    return int(np.cumprod((starts == starts[0]).all(0)).sum()) if len(prompts) > 1 else 0
 
 
 def _draw(logits_LV: Tensor, draws_L: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

@@ -7,10 +7,10 @@ import torch
 
 from lora_bridge.adapters.precision import product_dtype
 from lora_bridge.adapters.transfer import gather_objects
-from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.loading import load_config, load_model, load_skeleton, output_head, prepare_model
 from lora_bridge.engines.protocol import Engine, ModelSource
 from lora_bridge.errors import UserError
+from lora_bridge.formats.export import export_adapter
 from lora_bridge.models import families
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.rollouts.connection import Connection
@@ -21,8 +21,6 @@ from lora_bridge.rollouts.server import ServerSampler
 
 def server_sampler(recipe: Recipe, source: ModelSource) -> ServerSampler:
     """Fails at once if the server is not there."""
-    from lora_bridge.formats.export import export_adapter
-
     rollout, config = recipe.rollout, load_config(source)
     assert rollout.url is not None
     dialect = DIALECTS[rollout.backend]
@@ -48,8 +46,8 @@ def local_sampler(engine: Engine, source: ModelSource, batch_size: int) -> Local
 
     Call its `update` before the first use.
     """
-    if isinstance(engine, TransformersEngine):
-        return LocalSampler(engine.model, engine.head.logits, batch_size)
+    if not families.is_megatron(engine.chunks):
+        return LocalSampler(engine.chunks[0], output_head(engine.chunks[0]).logits, batch_size)
     if shortfall := copy_shortfall(engine, source):
         raise UserError(f"{shortfall} Sample on a server: set rollout.backend to vllm or sglang, and rollout.url.")
     model = load_model(source, _device(engine)).eval()
@@ -61,7 +59,7 @@ def local_sampler(engine: Engine, source: ModelSource, batch_size: int) -> Local
 def copy_shortfall(engine: Engine, source: ModelSource) -> str | None:
     """Says so if sampling needs a copy of the model, and some rank's accelerator has no room for it."""
     device = _device(engine)
-    if isinstance(engine, TransformersEngine) or device.type == "cpu":
+    if device.type == "cpu" or not families.is_megatron(engine.chunks):
         return None
     needed = load_skeleton(source).num_parameters() * product_dtype(device, source.dtype).itemsize
     torch.accelerator.empty_cache()

@@ -24,11 +24,11 @@ def tiny_engine(family, spec=SPEC, **settings):
     return TransformersEngine(tiny_model(family), lambda chunks: adapted(chunks[0], spec), EngineSettings(**settings))
 
 
-def requests_of(lengths=(1, 4, 5, 6, 15), group_sizes=(3, 1, 4, 2, 3)):
+def requests_of(lengths=(1, 4, 5, 6, 15), group_sizes=(3, 1, 4, 2, 3), start=()):
     """The default lengths lie on both sides of the tiny gpt-oss's window of 5."""
     random = np.random.default_rng(0)
     return [
-        Request(random.integers(VOCABULARY, size=length), range(100 * index, 100 * index + size))
+        Request(np.array([*start, *random.integers(VOCABULARY, size=length)]), range(100 * index, 100 * index + size))
         for index, (length, size) in enumerate(zip(lengths, group_sizes, strict=True))
     ]
 

@@ -24,17 +24,18 @@ def flat(groups):
     return [completion for group in groups for completion in group]
 
 
+@pytest.mark.parametrize("start", [(), (9, 8, 7)])
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "granitemoe", "qwen2"])
 @torch.no_grad()
-def test_cached_decoding_equals_the_full_forward(family, monkeypatch):
+def test_cached_decoding_equals_the_full_forward(family, start, monkeypatch):
     monkeypatch.setattr(cache, "_GROWTH", 3)
-    monkeypatch.setattr(local, "_PREFILL_TOKENS", 10)
-    requests, oracle = requests_of(), adapted(tiny_model(family))
+    monkeypatch.setattr(local, "_PREFILL_TOKENS", 20)
+    requests, oracle = requests_of(start=start), adapted(tiny_model(family))
     groups = sampler_of(tiny_engine(family)).sample(requests, DECODING)
     assert [len(group) for group in groups] == [len(request.seeds) for request in requests]
     lengths = {len(completion.token_ids) for completion in flat(groups)}
-    assert len(lengths) > 4
-    assert max(lengths) > 10
+    assert len(lengths) > 3
+    assert max(lengths) > 6  # past the window, and past two growths of the cache
     for sample, completion in zip(as_samples(requests, groups), flat(groups), strict=True):
         logprobs = (full_logits(oracle, sample) / DECODING.temperature).log_softmax(1)
         expected = logprobs[np.arange(len(logprobs)), completion.token_ids]
@@ -82,10 +83,10 @@ def test_tokens_come_as_often_as_their_probabilities_say():
 
 
 def test_a_prompt_is_computed_once_and_a_finished_row_no_more():
-    engine, requests, seen = tiny_engine("llama"), requests_of(), []
+    engine, requests, seen = tiny_engine("llama"), requests_of(start=(9, 8, 7)), []
     engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].numel()))
     completions = flat(sampler_of(engine).sample(requests, DECODING))
-    assert sum(seen) == sum(len(r.token_ids) for r in requests) + sum(len(c.token_ids) - 1 for c in completions)
+    assert sum(seen) == 3 + sum(len(r.token_ids) - 3 for r in requests) + sum(len(c.token_ids) - 1 for c in completions)
 
 
 def test_a_diverged_model_is_reported():

@@ -23,6 +23,7 @@ from lora_bridge.engines.batching import ScoreSheet, deal_micro_batches
 from lora_bridge.engines.logprobs import OutputHead, token_logprobs
 from lora_bridge.engines.megatron.optimizer import FactorOptimizer
 from lora_bridge.engines.megatron.packing import PackedBatch, pack_batch
+from lora_bridge.engines.megatron.replay import RouteReplay
 from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.engines.protocol import EngineSettings, Injector, OptimizerState, SampleLoss, Scoring, TokenScores
 
@@ -108,6 +109,7 @@ class MegatronEngine:
         if self.megatron.vpp > 1:  # the interleaved schedule works in rounds of one micro-batch a stage
             batches += [[] for _ in range(-len(batches) % self.megatron.pp)]
         sheet = ScoreSheet(samples, self.device)
+        replay = RouteReplay(self.chunks, samples)
         records = parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
 
         def finish_batch(batch: list[int], packed: PackedBatch, hidden: Tensor) -> tuple[Tensor, None]:
@@ -121,19 +123,22 @@ class MegatronEngine:
 
         def forward_step(iterator: Iterator[list[int]], chunk: Any) -> tuple[Tensor, Callable]:
             batch = next(iterator)
-            packed = self._pack([samples[index] for index in batch])
-            return _hidden_states(chunk, packed), partial(finish_batch, batch, packed)
+            chosen = [samples[index] for index in batch]
+            packed = self._pack(chosen)
+            with replay.forward_step(chosen, packed):
+                return _hidden_states(chunk, packed), partial(finish_batch, batch, packed)
 
-        get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=[iter(batches) for _ in self.wrapped],
-            model=self.wrapped,
-            num_microbatches=len(batches),
-            # Stages exchange the real shapes; these need only divide by the layout.
-            seq_length=2 * self.megatron.tp * self.megatron.cp,
-            micro_batch_size=1,
-            forward_only=loss is None,
-        )
+        with replay.installed():
+            get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=[iter(batches) for _ in self.wrapped],
+                model=self.wrapped,
+                num_microbatches=len(batches),
+                # Stages exchange the real shapes; these need only divide by the layout.
+                seq_length=2 * self.megatron.tp * self.megatron.cp,
+                micro_batch_size=1,
+                forward_only=loss is None,
+            )
         return sheet.finish(across_ranks=True)
 
     def _pack(self, samples: Sequence[Sample]) -> PackedBatch:

@@ -9,10 +9,16 @@ from lora_bridge.recipe.schema import Recipe
 
 def check_grpo(recipe: Recipe, source: ModelSource) -> None:
     grpo, rollout = recipe.grpo, recipe.rollout
-    if grpo.mini_batches > recipe.train.batch_size:
+    num_parts = grpo.mini_batches or grpo.updates_per_rollout
+    if grpo.updates_per_rollout % num_parts:
         raise UserError(
-            f"grpo.mini_batches={grpo.mini_batches} is more than the {recipe.train.batch_size} prompts of a step. "
-            "Lower it, or raise train.batch_size."
+            f"grpo.updates_per_rollout={grpo.updates_per_rollout} must be a multiple of grpo.mini_batches={num_parts}, "
+            "so that every completion is used equally often."
+        )
+    if num_parts > recipe.train.batch_size:
+        raise UserError(
+            f"The {recipe.train.batch_size} prompts of a step cannot make {num_parts} mini-batches. "
+            "Set grpo.mini_batches lower, or raise train.batch_size."
         )
     if rollout.backend != "local" and rollout.url is None:
         raise UserError(f"rollout.backend={rollout.backend} needs rollout.url, such as http://localhost:8000.")

@@ -55,10 +55,9 @@ def report_failures(graded: Sequence[Graded], when: str) -> None:
     if not failed:
         return
     answer = failed[0].answer
-    first = (
-        f"The first: {failed[0].score.error}\n  prompt: {answer.prompt[-_SHOWN_CHARACTERS:]!r}"
-        f"\n  completion: {answer.completion[-_SHOWN_CHARACTERS:]!r}\n  label: {str(answer.label)[-_SHOWN_CHARACTERS:]!r}"
-    )
+    texts = {"prompt": answer.prompt, "completion": answer.completion, "label": str(answer.label)}
+    first = f"The first: {failed[0].score.error}"
+    first += "".join(f"\n  {name}: {text[-_SHOWN_CHARACTERS:]!r}" for name, text in texts.items())
     if len(failed) == len(graded):
         raise UserError(f"The reward failed for every answer {when}. Mend grpo.reward or the labels. {first}")
     say(f"warning: The reward failed for {len(failed)} of {len(graded)} answers {when}, which are left out. {first}")

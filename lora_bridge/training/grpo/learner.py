@@ -47,7 +47,7 @@ class Learner:
         self.objective = Objective.from_recipe(recipe.grpo, recipe.rollout.max_new_tokens)
         self.temperature = recipe.rollout.temperature
         # With one update and no dropout, that update's own forward pass is the old policy.
-        self.needs_old_pass = recipe.grpo.passes * recipe.grpo.mini_batches > 1 or recipe.lora.dropout > 0
+        self.needs_old_pass = recipe.grpo.updates_per_rollout > 1 or recipe.lora.dropout > 0
 
     def learn(self, groups: Groups, lr: float, reference: AdapterWeights | None) -> dict[str, float]:
         """Updates the adapter. With no `reference`, KL is measured against the base model."""
@@ -80,10 +80,11 @@ class Learner:
         return not episode.is_masked and bool(episode.advantage or self.objective.kl_coef)
 
     def _mini_batches(self, groups: Groups) -> list[list[Episode]]:
-        parts = np.array_split(np.arange(len(groups)), self.settings.mini_batches)
-        return [
-            [e for index in part for e in groups[index] if not e.is_masked] for part in parts
-        ] * self.settings.passes
+        """The unmasked episodes of each update. A group is never split."""
+        num_updates = self.settings.updates_per_rollout
+        parts = np.array_split(np.arange(len(groups)), self.settings.mini_batches or num_updates)
+        batches = [[episode for index in part for episode in groups[index] if not episode.is_masked] for part in parts]
+        return batches * (num_updates // len(batches))
 
     def _update(self, episodes: list[Episode], old: _Scores, references: _Scores, lr: float) -> _Update:
         lengths = [episode.sample.num_supervised for episode in episodes]

@@ -1,0 +1,138 @@
+"""A server with vLLM's or SGLang's routes that merges the adapter file that it is sent, and samples from the result.
+
+It uses nothing of lora_bridge. Like a prefix cache, it keeps for ever whatever it first saw under a name.
+"""
+
+import copy
+import json
+import re
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+# What a model's generation config would make a server do, unless the request says otherwise.
+DEFAULT_TOP_K = 5
+
+
+@torch.no_grad()
+def merged(base, folder):
+    config = json.loads((folder / "adapter_config.json").read_text())
+    tensors, model = load_file(folder / "adapter_model.safetensors"), copy.deepcopy(base)
+    for key in (key for key in tensors if ".lora_A" in key):
+        name = key.removeprefix("base_model.model.").partition(".lora_A")[0]
+        delta = config["lora_alpha"] / config["r"] * tensors[key.replace("lora_A", "lora_B")] @ tensors[key]
+        if one_expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj", name):
+            experts, index, part = model.get_submodule(one_expert[1]), int(one_expert[2]), one_expert[3]
+            gate, up = experts.gate_up_proj[index].chunk(2)
+            {"gate": gate, "up": up, "down": experts.down_proj[index]}[part].add_(delta)
+        elif delta.dim() == 3:
+            if base.config.model_type == "gpt_oss":  # sent as [gate; up], held interleaved and transposed
+                delta = (torch.stack(delta.chunk(2, 1), 2).flatten(1, 2) if "gate_up" in name else delta).mT
+            model.get_parameter(name).add_(delta)
+        else:
+            model.get_parameter(f"{name}.weight").add_(delta)
+    return model
+
+
+@torch.no_grad()
+def generate(model, prompt, limit, seed, settings):
+    generator, tokens, logprobs = torch.Generator().manual_seed(seed), [], []
+    while len(tokens) < limit:
+        logits = model(input_ids=torch.tensor([prompt + tokens])).logits[0, -1] / (settings["temperature"] or 1)
+        if (top_k := settings.get("top_k", DEFAULT_TOP_K)) > 0:
+            logits[logits < logits.topk(top_k).values[-1]] = -torch.inf
+        token = logits.softmax(0).multinomial(1, generator=generator) if settings["temperature"] else logits.argmax()
+        tokens.append(int(token))
+        logprobs.append(float(logits.log_softmax(0)[tokens[-1]]))
+        if tokens[-1] in settings["stop_token_ids"]:
+            return tokens, logprobs, "stop"
+    return tokens, logprobs, "length"
+
+
+class LoopbackServer(ThreadingHTTPServer):
+    """`faults[route]` lists what to do to that route's next requests: each a function of the right reply."""
+
+    request_queue_size = 64
+
+    def __init__(self, dialect, base, key=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.dialect, self.base, self.key = dialect, base, key
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.loaded, self.models, self.faults, self.routes = set(), {}, {}, []
+        self.ignores_adapters, self.num_active, self.most_active = False, 0, 0
+        self.model_lock, self.count_lock = threading.Lock(), threading.Lock()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def server_close(self):
+        self.shutdown()
+        super().server_close()
+
+    def handle_error(self, request, address):
+        pass  # a client that has timed out is gone by the time of the reply
+
+    def reply(self, route, body):
+        prefix = "/v1" if self.dialect == "vllm" else ""
+        if route == "/v1/models":
+            return 200, {"object": "list", "data": [{"id": name} for name in ("base", *self.loaded)]}
+        if route == f"{prefix}/load_lora_adapter":
+            if (name := body["lora_name"]) in self.loaded:
+                return 400, {"error": "already loaded"}
+            self.models.setdefault(name, merged(self.base, Path(body["lora_path"])))
+            self.loaded.add(name)
+            return 200, "Success"
+        if route == f"{prefix}/unload_lora_adapter" and body["lora_name"] in self.loaded:
+            self.loaded.remove(body["lora_name"])
+            return 200, "Success"
+        if (route, self.dialect) == ("/v1/completions", "vllm") and body["model"] in self.loaded:
+            model = self._model(body["model"])
+            tokens, logprobs, reason = generate(model, body["prompt"], body["max_tokens"], body["seed"], body)
+            choice = {"text": "", "finish_reason": reason, "token_ids": tokens if body["return_token_ids"] else None}
+            choice["logprobs"] = None if body["logprobs"] is None else {"token_logprobs": logprobs}
+            return 200, {"choices": [choice]}
+        if (route, self.dialect) == ("/generate", "sglang") and body["lora_path"] in self.loaded:
+            model, settings = self._model(body["lora_path"]), body["sampling_params"]
+            limit, seed = settings["max_new_tokens"], settings["sampling_seed"]
+            tokens, logprobs, reason = generate(model, body["input_ids"], limit, seed, settings)
+            entries = [[logprob, token, None] for logprob, token in zip(logprobs, tokens, strict=True)]
+            info = {"finish_reason": {"type": reason}, "output_token_logprobs": entries * body["return_logprob"]}
+            return 200, {"text": "", "output_ids": tokens, "meta_info": info}
+        return 404, {"detail": "Not Found"}
+
+    def _model(self, name):
+        return self.base if self.ignores_adapters else self.models[name]
+
+
+def late(reply):
+    time.sleep(1)
+    return reply
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server = self.server
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        with server.count_lock:
+            server.routes.append(self.path)
+            server.num_active += 1
+            server.most_active = max(server.most_active, server.num_active)
+            fault = server.faults[self.path].pop(0) if server.faults.get(self.path) else lambda reply: reply
+        with server.model_lock:
+            is_allowed = server.key is None or self.headers["Authorization"] == f"Bearer {server.key}"
+            reply = server.reply(self.path, body) if is_allowed else (401, {"error": "Unauthorized"})
+        with server.count_lock:
+            server.num_active -= 1
+        status, content = fault(reply)
+        data = (content if isinstance(content, str) else json.dumps(content)).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
