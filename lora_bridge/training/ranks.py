@@ -19,17 +19,20 @@ _FAILURE_PATIENCE = timedelta(seconds=30)
 
 
 class Ranks:
-    """Talks over a gloo group of its own, so a message is never taken for one of the engine's collectives."""
+    """Talks over gloo groups of its own, so a message is never taken for one of the engine's collectives."""
 
     def __init__(self) -> None:
         is_alone = not dist.is_initialized() or dist.get_world_size() == 1
         self.is_first = is_alone or dist.get_rank() == 0
         self._group: Any = None if is_alone else dist.new_group(backend="gloo", timeout=_DISK_PATIENCE)
+        # Not monitored_barrier on the same group: only the first rank heeds that one's timeout.
+        self._failure_group: Any = None if is_alone else dist.new_group(backend="gloo", timeout=_FAILURE_PATIENCE)
 
     def close(self) -> None:
         if self._group is not None:
+            dist.destroy_process_group(self._failure_group)
             dist.destroy_process_group(self._group)
-            self._group = None
+            self._group = self._failure_group = None
 
     def on_first(self, work: Callable[[], Result]) -> Result:
         """Runs `work` on the first rank. Every rank gets its result, which must be small, or its UserError."""
@@ -63,7 +66,7 @@ class Ranks:
         """After an error: did every rank meet it? If not, the rest are in some collective, and none may be begun."""
         if self._group is not None:
             try:
-                dist.monitored_barrier(self._group, timeout=_FAILURE_PATIENCE)
+                dist.all_reduce(torch.zeros(1, device="cpu"), group=self._failure_group)
             except RuntimeError:
                 return False
         return True

@@ -30,6 +30,6 @@ class StopRequest(ExitStack):
             self.signal_number, self._received_at = number, time.monotonic()
             if self._announce:
                 with suppress(OSError):  # Not print: the handler may have interrupted one.
-                    os.write(2, b"\nStopping after this step, with a checkpoint. Ctrl-C stops at once, without.\n")
+                    os.write(2, b"\nStopping after this step, with a checkpoint.\n")
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
             raise KeyboardInterrupt

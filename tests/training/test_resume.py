@@ -3,11 +3,15 @@
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from lora_bridge.errors import UserError
+from lora_bridge.recipe.schema import ModelSection
+from lora_bridge.training.checkpoints.base_model import base_fingerprint
+from tests.tiny_models import tiny_model
 from tests.training.runs import Run, assert_identical, grpo_overrides, save_model
 
 
@@ -208,6 +212,26 @@ def test_model_and_data_go_by_their_content(run, tmp_path):
     save_model(model, rms_norm_eps=0.1)
     with pytest.raises(UserError, match="the base model"):
         run.train(*moved)
+
+
+def test_a_hub_model_is_recognised_once_all_its_shards_are_here(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    commit = "0" * 40
+    folder = tmp_path / "models--some--model" / "snapshots" / commit
+    named = ModelSection(path="some/model", revision=commit)
+    assert base_fingerprint(named) is None
+    tiny_model("llama", vocab_size=20_000).save_pretrained(folder, max_shard_size="1MB")
+    whole = base_fingerprint(named)
+    assert whole == base_fingerprint(ModelSection(path=str(folder))) is not None
+
+    largest = max(folder.iterdir(), key=lambda path: path.stat().st_size)
+    weights = load_file(largest)
+    weights["model.embed_tokens.weight"][15_000:15_200] += 1
+    save_file(weights, tmp_path / "edited", {"format": "pt"})
+    (tmp_path / "edited").replace(largest)
+    assert base_fingerprint(named) not in (None, whole)
+    largest.unlink()
+    assert base_fingerprint(named) is None
 
 
 def test_the_initial_adapter_is_needed_only_to_start(recipe_file, uninterrupted, tmp_path, monkeypatch):

@@ -4,10 +4,12 @@ import os
 import signal
 import sys
 import time
+from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from lora_bridge.errors import UserError
 from lora_bridge.training import ranks
@@ -64,9 +66,13 @@ def main(recipe_file, root):
             train("full", at_step=1, action=fill_disk)
 
         # One rank fails while the other is elsewhere. It must give up waiting, and begin no save.
-        ranks._FAILURE_PATIENCE = timedelta(seconds=1)
-        lonely = ranks.Ranks()
-        assert RANK == 1 or not lonely.all_arrive()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ranks, "_FAILURE_PATIENCE", timedelta(seconds=3))
+            for failing_rank in (0, 1):
+                with closing(ranks.Ranks()) as everyone:
+                    if failing_rank == RANK:
+                        assert not everyone.all_arrive()
+                    dist.barrier()
 
         status = train("signalled", at_step=3, action=signal_torchrun)
         (root / f"status-{RANK}").write_text(str(status))

@@ -58,7 +58,7 @@ def conflicts(before: RunIdentity, now: RunIdentity) -> list[str]:
 
 
 def _flatten(section: BaseModel, prefix: str = "") -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, plain in section.model_dump(mode="json").items():
         value = getattr(section, name)
         settings |= _flatten(value, f"{prefix}{name}.") if isinstance(value, BaseModel) else {prefix + name: plain}
