@@ -11,7 +11,7 @@ from lora_bridge.errors import UserError, did_you_mean
 
 Role = Literal["attention", "mlp", "experts", "router"]
 ExpertMode = Literal["per_expert", "shared", "shared_outer"]
-Backend = Literal["auto", "torch", "te", "loop"]
+Backend = Literal["auto", "torch", "triton", "te", "loop"]
 
 _MEGATRON_NAMES = {
     "q_proj": ("linear_qkv", "linear_q"),

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lora_bridge.adapters.dropout import dropout
-from lora_bridge.adapters.grouped import ALIGNMENT, GroupedProduct, TokenGroups
+from lora_bridge.adapters.grouped import GroupedProduct, TokenGroups, multiply_add
 from lora_bridge.adapters.layout import Factor, FactorLayout
 from lora_bridge.adapters.precision import product_dtype
 from lora_bridge.adapters.sharding import Sharding
@@ -53,41 +53,27 @@ class Adapter(nn.Module):
         if not self.enabled:
             return output
         dtype = product_dtype(output.device, output.dtype)
-        a, b = self._operands(dtype)
         x_TI, output_TO = x.reshape(-1, x.shape[-1]).to(dtype), output.reshape(-1, output.shape[-1]).to(dtype)
         if self.training and self.dropout:
             x_TI = dropout(x_TI, self.dropout, self.sharding.same_input_group)
-
-        hidden_TR = x_TI @ a.T if a.dim() == 2 else self._grouped(x_TI, a, groups)
-        hidden_TR = self.sharding.exchange_activation(self._scaled(hidden_TR))
-        if b.dim() == 2:
-            output_TO = torch.addmm(output_TO, hidden_TR, b.T)
-        else:
-            output_TO = output_TO + self._grouped(hidden_TR, b, groups)
-        return output_TO.to(output.dtype).view(output.shape)
+        hidden_TR = self.sharding.exchange_activation(self._scaled(self._multiply("a", x_TI, groups, None)))
+        return self._multiply("b", hidden_TR, groups, output_TO).to(output.dtype).view(output.shape)
 
     def extra_repr(self) -> str:
         plans = self.layout.plans.items()
         return ", ".join(f"{name.rpartition('.')[2]}(rank={plan.rank}, scale={plan.scale:g})" for name, plan in plans)
 
-    def _operands(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """A as [R, I] or [E, R, I], and B as [O, R] or [E, O, R], ready to multiply."""
-        a, b = self._operand("a", dtype), self._operand("b", dtype)
-        if self.row_owners is not None:
-            # Block B, so that each output feature reads only its own projection's part of the activation.
-            b = (b.unsqueeze(1) * self.row_owners).flatten(1)
-        if self.layout.layer.experts and (extra := -self.layout.rank % ALIGNMENT):
-            a, b = F.pad(a, (0, 0, 0, extra)), F.pad(b, (0, extra))
-        return a, b
-
-    def _operand(self, factor: Factor, dtype: torch.dtype) -> Tensor:
+    def _multiply(self, factor: Factor, x: Tensor, groups: TokenGroups | None, add: Tensor | None) -> Tensor:
         shared = self.layout.is_shared(factor)
-        weight = self.sharding.with_summed_gradient(self.factor(factor), factor, shared).to(dtype)
-        return weight.squeeze(0) if shared else weight
-
-    def _grouped(self, x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups | None) -> Tensor:
-        assert groups is not None, "an expert layer passes its token groups"
-        return self.select_product(x_TI.device, x_TI.dtype)(x_TI, weight_EOI, groups)
+        weight = self.sharding.with_summed_gradient(self.factor(factor), factor, shared)
+        if self.layout.layer.experts and not shared:
+            assert groups is not None, "an expert layer passes its token groups"
+            return multiply_add(self.select_product(x.device, x.dtype), x, weight, groups, add)
+        weight = (weight.squeeze(0) if shared else weight).to(x.dtype)
+        if factor == "b" and self.row_owners is not None:
+            # Block B, so that each output feature reads only its own projection's part of the activation.
+            weight = (weight.unsqueeze(1) * self.row_owners).flatten(1)
+        return F.linear(x, weight) if add is None else torch.addmm(add, x, weight.T)
 
     def _scaled(self, hidden_TR: Tensor) -> Tensor:
         if len(set(self.scales)) == 1:

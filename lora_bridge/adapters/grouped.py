@@ -3,6 +3,7 @@
 Shapes: T routed tokens, sorted by expert; E experts; I input features; O output features.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -40,6 +41,25 @@ class TokenGroups:
 GroupedProduct = Callable[[Tensor, Tensor, TokenGroups], Tensor]
 
 
+class FusedProduct(ABC):
+    """A `GroupedProduct` that can also cast an fp32 weight as it reads it, and add its result to another tensor."""
+
+    @abstractmethod
+    def __call__(
+        self, x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups, add_TO: Tensor | None = None
+    ) -> Tensor: ...
+
+
+def multiply_add(
+    product: GroupedProduct, x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups, add_TO: Tensor | None
+) -> Tensor:
+    """The product in the dtype of `x_TI`, plus `add_TO` if there is one."""
+    if isinstance(product, FusedProduct):
+        return product(x_TI, weight_EOI, groups, add_TO)
+    y_TO = product(x_TI, weight_EOI.to(x_TI.dtype), groups)
+    return y_TO if add_TO is None else add_TO + y_TO
+
+
 def loop_product(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:
     """One plain product per expert: the oracle for every other backend, and the last resort."""
     runs = x_TI.split(groups.counts)
@@ -54,7 +74,7 @@ def torch_product(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tens
     extra_in, extra_out = -in_features % ALIGNMENT, -out_features % ALIGNMENT
     if extra_in or extra_out:
         padded_weight = F.pad(weight_EOI, (0, extra_in, 0, extra_out))
-        return torch_product(F.pad(x_TI, (0, extra_in)), padded_weight, groups)[:, :out_features]
+        return torch_product(F.pad(x_TI, (0, extra_in)) if extra_in else x_TI, padded_weight, groups)[:, :out_features]
     return _GroupedMatmul.apply(x_TI.contiguous(), weight_EOI, groups.offsets_E)
 
 

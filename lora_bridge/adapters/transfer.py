@@ -1,6 +1,7 @@
 """Moving values between a model's (possibly sharded) adapters and the unsharded `AdapterWeights`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -47,11 +48,11 @@ def assign_weights(adapters: Sequence[Adapter], weights: AdapterWeights) -> None
         parameter.copy_(value)
 
 
-def gather_objects(value: object) -> list:
+def gather_objects(value: object) -> list[Any]:
     """Every rank's `value`, which must hold no tensors."""
     if not dist.is_initialized():
         return [value]
-    values = [None] * dist.get_world_size()
+    values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
 
@@ -67,7 +68,8 @@ def collective_device() -> torch.device:
 def _parts_of_all_ranks(local: dict[_Part, Tensor]) -> Iterator[tuple[_Part, Tensor]]:
     """Each distinct part once, sent by the lowest rank that holds it."""
     mine = {layout.part_key(factor): value for (layout, factor), value in local.items()}
-    device, seen = collective_device(), set()
+    device = collective_device()
+    seen: set[object] = set()
     for sender, parts in enumerate(gather_objects(list(local))):
         fresh = [(layout, factor) for layout, factor in parts if layout.part_key(factor) not in seen]
         seen.update(layout.part_key(factor) for layout, factor in fresh)

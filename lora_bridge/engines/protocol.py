@@ -52,6 +52,7 @@ class ModelSource:
     dtype: torch.dtype
     revision: str | None = None
     trust_remote_code: bool = False
+    keep_packed: bool = True  # MXFP4 experts, on the transformers engine
 
     @property
     def hub_options(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ class ModelSection(Section):
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     revision: str | None = None
     trust_remote_code: bool = False
+    keep_packed: bool = True
 
 
 class LoraSection(Section):

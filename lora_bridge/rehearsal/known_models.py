@@ -16,6 +16,7 @@ _GPT_OSS = {
     "head_dim": 64,
     "num_experts_per_tok": 4,
     "vocab_size": 201088,
+    "quantization_config": {"quant_method": "mxfp4"},
 }
 _QWEN3 = {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960}
 _MODELS: dict[str, dict[str, Any]] = {

@@ -86,10 +86,9 @@ def recipe_injector(recipe: Recipe, *, show: bool) -> Injector:
             raise UserError(f"This engine cannot adapt {min(missing)}. Add it to lora.exclude.")
         attach_adapters(sites, plans, factors_of, recipe.lora.backend)
         experts = next((site for site in sites.sites if site.layout.experts), None)
-        if show and experts and any(p.num_experts and p.name in plans for p in projections):
-            say(
-                f"Expert product: {choose_backend(recipe.lora.backend, experts.device, product_dtype(experts.device, experts.dtype))}"
-            )
+        if show and experts and any(projection.num_experts and projection.name in plans for projection in projections):
+            dtype = product_dtype(experts.device, experts.dtype)
+            say(f"Expert product: {choose_backend(recipe.lora.backend, experts.device, dtype)}")
 
     return inject
 

@@ -16,9 +16,12 @@ from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.errors import UserError
 from lora_bridge.models.families import find_sites
+from lora_bridge.models.huggingface.mxfp4 import is_mxfp4
 from lora_bridge.recipe.schema import ModelSection, Recipe
 from lora_bridge.rehearsal.known_models import known_config
 from lora_bridge.spec import plan_adapters
+
+_MXFP4_BYTES = 17 / 32  # a value's share of a block and its scale
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,9 @@ class Footprint:
 
 
 def model_source(model: ModelSection) -> ModelSource:
-    return ModelSource(model.path, getattr(torch, model.dtype), model.revision, model.trust_remote_code)
+    return ModelSource(
+        model.path, getattr(torch, model.dtype), model.revision, model.trust_remote_code, model.keep_packed
+    )
 
 
 def model_config(recipe: Recipe) -> Any:
@@ -47,10 +52,16 @@ def footprint(recipe: Recipe, config: Any, megatron: MegatronSettings | None, wo
     layout = megatron or MegatronSettings(distributed_optimizer=False)
     skeleton = build_skeleton(config, model_source(recipe.model))
     dense_parts, expert_parts = layout.tp * layout.pp, layout.etp * layout.ep * layout.pp
-    sizes = [(parameter.numel(), parameter.dim() == 3) for parameter in skeleton.parameters()]
-    elements = sum(size / (expert_parts if is_expert else dense_parts) for size, is_expert in sizes)
-    if megatron and recipe.task == "grpo" and recipe.rollout.backend == "local":
-        elements += sum(size for size, _ in sizes)  # the sampler's own whole copy
+    itemsize = getattr(torch, recipe.model.dtype).itemsize
+    experts = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.dim() == 3)
+    dense = sum(parameter.numel() for parameter in skeleton.parameters()) - experts
+    whole_copy = dense * itemsize + experts * (
+        _MXFP4_BYTES if is_mxfp4(config) and recipe.model.keep_packed else itemsize
+    )
+    weights = whole_copy
+    if megatron is not None:
+        has_sampler = recipe.task == "grpo" and recipe.rollout.backend == "local"
+        weights = (dense / dense_parts + experts / expert_parts) * itemsize + has_sampler * whole_copy
 
     projections = find_sites(skeleton).projections
     plans = {} if recipe.lora.init_from else plan_adapters(recipe.lora_spec(), projections)
@@ -63,7 +74,7 @@ def footprint(recipe: Recipe, config: Any, megatron: MegatronSettings | None, wo
             # fp32 values and gradients, and two moments that the distributed optimizer spreads over the replicas.
             moment_bytes = 8 / (max(replicas, 1) if layout.distributed_optimizer else 1)
             adapter_state += plan.num_parameters(projection) / parts * (8 + moment_bytes)
-    return Footprint(elements * getattr(torch, recipe.model.dtype).itemsize, adapter_state)
+    return Footprint(weights, adapter_state)
 
 
 def require_gpu(recipe: Recipe, layout: MegatronSettings) -> None:

@@ -13,6 +13,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.spec import Backend
 from lora_bridge.vendors.self_check import WrongResultError, check_product, describe
 from lora_bridge.vendors.te_product import load_te_product
+from lora_bridge.vendors.triton_product import load_triton_product
 
 _KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -31,6 +32,7 @@ class _Candidate:
 
 # In the order that `auto` tries them. To torch, a ROCm device is "cuda" too.
 _BACKENDS = {
+    "triton": _Candidate(load_triton_product, _KERNEL_DTYPES, auto_devices=("cuda",)),
     "torch": _Candidate(lambda device, dtype: torch_product, _KERNEL_DTYPES),
     "te": _Candidate(load_te_product, _KERNEL_DTYPES, auto_devices=("cuda",)),
     "loop": _Candidate(lambda device, dtype: loop_product),

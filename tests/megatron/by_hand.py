@@ -1,5 +1,8 @@
 """Builds a megatron-core model from a transformers one without Megatron-Bridge, with any layer classes."""
 
+import re
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
@@ -10,7 +13,7 @@ from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
 
 from lora_bridge.engines.megatron.loading import engine_config, start_parallel_state
-from lora_bridge.engines.megatron.settings import ModelShape
+from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape
 from lora_bridge.rehearsal.runtime import CPU_PROVIDER_SETTINGS
 
 
@@ -37,6 +40,29 @@ def build_chunks(reference, settings, megatron, layers):
         chunks.append(chunk.to(torch.cuda.current_device() if torch.cuda.is_available() else "cpu"))
         copy_weights(reference, chunk)
     return chunks
+
+
+def build_hybrid(reference, settings):
+    """The same MoE model as a HybridModel, where attention and experts are layers of their own."""
+    from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec
+    from megatron.core.models.hybrid.hybrid_model import HybridModel
+
+    hf = reference.config
+    (gpt,) = build_chunks(reference, settings, MegatronSettings(), "te")
+    model = HybridModel(
+        replace(gpt.config, num_layers=2 * hf.num_hidden_layers),
+        hybrid_stack_spec,
+        hf.vocab_size,
+        max_sequence_length=64,
+        hybrid_layer_pattern="*E" * hf.num_hidden_layers,
+        position_embedding_type="rope",
+        rotary_base=hf.rope_parameters["rope_theta"],
+    )
+    values = dict(gpt.named_parameters())
+    for name, parameter in model.named_parameters():
+        in_gpt = re.sub(r"layers\.(\d+)", lambda found: f"layers.{int(found[1]) // 2}", name)
+        parameter.data = values[in_gpt.replace("final_norm", "final_layernorm")].data
+    return [model]
 
 
 def _config(hf, dtype, settings, megatron):

@@ -32,7 +32,7 @@ LAYOUTS = {
     "qwen2-tp2-sp-local": Layout(2, "qwen2", {"tp": 2}, {"rank": 1}, "local"),
     "qwen2-tp2-local": Layout(2, "qwen2", {"tp": 2, "sequence_parallel": False}, layers="local", recompute=True),
     "qwen3-tp2-sp-k_and_up": Layout(2, "qwen3", {"tp": 2}, {"targets": ["k_proj", "up_proj"]}),
-    "qwen3-tp2-one_kv_head": Layout(2, "qwen3", {"tp": 2}, layers="te", model={"num_key_value_heads": 1}),
+    "qwen3-tp2-one_kv_head": Layout(2, "qwen3", {"tp": 2}, model={"num_key_value_heads": 1}),
     "qwen3-tp2-odd_vocabulary": Layout(2, "qwen3", {"tp": 2}, model={"vocab_size": 273}, needs_bridge=True),
     "llama-pp2-tied": Layout(2, "llama", {"pp": 2}, recompute=True),
     "llama-pp2-last_stage_only": Layout(2, "llama", {"pp": 2}, {"targets": ["layers.3.*"]}),
@@ -61,3 +61,27 @@ LAYOUTS = {
     "qwen3-tp4": Layout(4, "qwen3", {"tp": 4}),
 }
 LAYOUTS = {name: layout for name, layout in LAYOUTS.items() if HAS_BRIDGE or not layout.needs_bridge}
+
+MINDSPEED_LAYOUTS = {
+    "mindspeed-tp2": Layout(2, "qwen2", {"tp": 2, "sequence_parallel": False}, layers="te"),
+    "mindspeed-tp2-ep2": Layout(2, "qwen3_moe", {"tp": 2, "ep": 2}, layers="te"),
+    "mindspeed-tp2-etp2": Layout(2, "qwen3_moe", {"tp": 2, "etp": 2}, OUTER, "te"),
+}
+
+# Every gradient reduction that the adapters add or ask for, each with a layout that needs it.
+_TP = Layout(2, "qwen3", {"tp": 2, "sequence_parallel": False}, layers="te")
+_SP = Layout(2, "qwen3", {"tp": 2}, layers="te")
+_ETP = Layout(2, "qwen3_moe", {"tp": 2, "etp": 2}, layers="te")
+_EP = Layout(2, "qwen3_moe", {"ep": 2}, OUTER, "te")
+REMOVALS = {
+    "without-activation_all_reduce": (("activation", "out", "replicated"), _TP),
+    "without-activation_reduce_scatter": (("activation", "out", "sequence"), _SP),
+    "without-a_over_tp": (("sum", "a", "sequence", "group"), _SP),
+    "without-b_over_tp": (("sum", "b", "sequence", "group"), _SP),
+    "without-a_over_etp": (("sum", "a", "deferred", "group"), _ETP),
+    "without-b_over_etp": (("sum", "b", "deferred", "group"), _ETP),
+    "without-a_over_ep": (("sum", "a", "deferred", "expert_group"), _EP),
+    "without-b_over_ep": (("sum", "b", "deferred", "expert_group"), _EP),
+    "without-expert_data_parallel_group": (("tag", "allreduce"), _EP),
+    "without-one_replica_in_the_norm": (("tag", "shared"), _SP),
+}

@@ -27,7 +27,7 @@ def shared_folder():
 
 
 def reference_model(layout):
-    model = tiny_model(layout.family, num_hidden_layers=4 if layout.parallel.get("pp") else 2, **layout.model)
+    model = tiny_model(layout.family, **{"num_hidden_layers": 4 if layout.parallel.get("pp") else 2, **layout.model})
     if layout.starve:
         for layer in model.model.layers:
             layer.mlp.router.bias.data[:2] += 50

@@ -42,7 +42,7 @@ def replace_torch_product(monkeypatch):
     ("device", "dtype", "order"),
     [
         ("cpu", torch.float32, ["torch", "loop"]),
-        ("cuda", torch.bfloat16, ["torch", "te", "loop"]),
+        ("cuda", torch.bfloat16, ["triton", "torch", "te", "loop"]),
         ("cuda", torch.float64, ["loop"]),
         ("xpu", torch.bfloat16, ["torch", "loop"]),
     ],

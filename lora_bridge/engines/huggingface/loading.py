@@ -1,8 +1,12 @@
 """Loading a transformers model and readying it for packed training."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
 
@@ -17,6 +21,7 @@ from lora_bridge.models.huggingface.experts import (
     has_experts_interface,
     use_grouped_experts,
 )
+from lora_bridge.models.huggingface.mxfp4 import is_mxfp4, load_packed_weights
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
 
@@ -42,25 +47,28 @@ def build_skeleton(config: Any, source: ModelSource) -> Any:
 
 
 def load_model(source: ModelSource, device: torch.device) -> Any:
-    quantization = getattr(load_config(source), "quantization_config", None) or {}
-    options = (
-        {"quantization_config": Mxfp4Config(dequantize=True)} if quantization.get("quant_method") == "mxfp4" else {}
-    )
+    config = load_config(source)
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source.path,
-            dtype=source.dtype,
-            device_map=device,
-            output_loading_info=True,
-            use_kernels=False,  # on by default in newer transformers, and they would skip the adapters
-            **source.hub_options,
-            **options,
-        )
-    except (OSError, ValueError) as error:
+        if is_mxfp4(config) and source.keep_packed:
+            return _load_packed(config, source, device)
+        options = {"quantization_config": Mxfp4Config(dequantize=True)} if is_mxfp4(config) else {}
+        options |= {"dtype": source.dtype, "device_map": device, **source.hub_options}
+        model, report = AutoModelForCausalLM.from_pretrained(source.path, output_loading_info=True, **options)
+    except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"Cannot load model.path={source.path}: {error}") from None
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{source.path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     return model
+
+
+def _load_packed(config: Any, source: ModelSource, device: torch.device) -> Any:
+    folder = Path(source.path)
+    if not folder.is_dir():
+        folder = Path(snapshot_download(source.path, revision=source.revision, allow_patterns="model*.safetensors"))
+    with init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(config, dtype=source.dtype)
+    load_packed_weights(model, sorted(folder.glob("model*.safetensors")), device, source.dtype)
+    return model.eval()
 
 
 def prepare_model(model: Any) -> None:

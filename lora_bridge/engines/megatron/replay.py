@@ -27,7 +27,7 @@ class RouteReplay:
         self._chunks, self._config = chunks, chunks[0].config
         self._shape_YK = next((sample.routes.shape[1:] for sample in samples if sample.routes is not None), None)
         self._routes_TYK: Tensor | None = None
-        # A router that runs outside a forward step is being recomputed, and micro-batches go back in the order they came.
+        # A router that runs outside a forward step is being recomputed. Micro-batches go back in the order they came.
         self._awaiting_recompute: defaultdict[int, deque[Tensor]] = defaultdict(deque)
 
     @contextmanager

@@ -116,7 +116,10 @@ def _process_faults(s: MegatronSettings, world_size: int) -> list[str]:
 def _faults(s: MegatronSettings, model: ModelShape, world_size: int, old_core: bool) -> list[str]:
     rules = [
         (model.heads % s.tp, f"tp does not divide the {model.heads} attention heads"),
-        (model.kv_heads % s.tp, f"tp does not divide the {model.kv_heads} key-value heads"),
+        (
+            model.kv_heads % s.tp and s.tp % model.kv_heads,
+            f"tp neither divides the {model.kv_heads} key-value heads nor is a multiple of them",
+        ),
         (
             model.has_sinks and s.cp > 1 and model.kv_heads % (s.tp * s.cp),
             f"with attention sinks, tp x cp must divide the {model.kv_heads} key-value heads",

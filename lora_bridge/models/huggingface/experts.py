@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lora_bridge.adapters.adapter import Adapter
-from lora_bridge.adapters.frozen import frozen_product
+from lora_bridge.adapters.frozen import PackedStack, frozen_product
 from lora_bridge.adapters.grouped import TokenGroups
 
 _IMPLEMENTATION = "lora_bridge"
@@ -25,15 +25,15 @@ def has_experts_interface(module: nn.Module) -> bool:
 def experts_obstacle(experts: Any) -> str | None:
     if getattr(experts, "has_post_expert_norm", False):
         return "experts that end in a norm are not supported. Exclude 'experts'."
-    if experts.down_proj.element_size() < 2:
+    if experts.down_proj.dtype.itemsize < 2:
         return "its experts are quantised. Load the checkpoint dequantised, or exclude 'experts'."
     return None
 
 
-def expert_weights(experts: Any) -> dict[str, Tensor]:
+def expert_weights(experts: Any) -> dict[str, Tensor | PackedStack]:
     """The two projections by name, each viewed as [E, O, I]."""
-    keys = ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
-    return {key: getattr(experts, key).mT if experts.is_transposed else getattr(experts, key) for key in keys}
+    stacks = {key: getattr(experts, key) for key in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")}
+    return {key: w.mT if experts.is_transposed and isinstance(w, Tensor) else w for key, w in stacks.items()}
 
 
 def use_grouped_experts(experts: Any) -> None:
@@ -56,7 +56,7 @@ def attach_to_experts(experts: Any, key: str, adapter: Adapter) -> None:
 
 def _forward(experts: Any, hidden_NH: Tensor, chosen_NK: Tensor, gates_NK: Tensor) -> Tensor:
     (up_key, up_EOI), (_, down_EOI) = expert_weights(experts).items()
-    num_experts, top_k = len(up_EOI), chosen_NK.shape[1]
+    num_experts, top_k = up_EOI.shape[0], chosen_NK.shape[1]
     expert_T, order_T = chosen_NK.flatten().sort(stable=True)
     every_expert_E = torch.arange(num_experts, device=expert_T.device, dtype=expert_T.dtype)
     groups = TokenGroups(torch.searchsorted(expert_T, every_expert_E, right=True, out_int32=True))
@@ -64,7 +64,7 @@ def _forward(experts: Any, hidden_NH: Tensor, chosen_NK: Tensor, gates_NK: Tenso
     row_NK = torch.empty_like(order_T).scatter_(0, order_T, torch.arange(len(order_T), device=order_T.device))
     row_NK = row_NK.view(chosen_NK.shape)
 
-    def project(key: str, weight_EOI: Tensor, x_TI: Tensor) -> Tensor:
+    def project(key: str, weight_EOI: Tensor | PackedStack, x_TI: Tensor) -> Tensor:
         y_TO = frozen_product(x_TI, weight_EOI, groups)
         return experts.adapter[key](x_TI, y_TO, groups) if key in experts.adapter else y_TO
 

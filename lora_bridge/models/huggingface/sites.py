@@ -1,12 +1,13 @@
 """The adaptable layers of a transformers model. Adapters attach in place, so base weights keep their names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from lora_bridge.adapters.adapter import Adapter
+from lora_bridge.adapters.frozen import PackedStack
 from lora_bridge.adapters.layout import LayerLayout
 from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.experts import (
@@ -23,7 +24,7 @@ _ROUTER_NAMES = {"router", "gate", "shared_expert_gate"}
 _TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
-def find_sites(model: nn.Module) -> ModelSites:
+def find_sites(model: Any) -> ModelSites:
     if hasattr(model, "peft_config"):
         raise UserError("This model is wrapped by PEFT. Pass the base model, and load the adapter with load_adapter.")
     if getattr(model, "use_kernels", False):
@@ -63,7 +64,9 @@ def _sites(name: str, module: nn.Module) -> Iterator[Site]:
         yield _site(Projection(f"{name}.down_proj", "experts", 0, 0), weight, lambda adapter: None, obstacle)
 
 
-def _site(projection: Projection, weight: Tensor, attach: Any, obstacle: str | None = None) -> Site:
+def _site(
+    projection: Projection, weight: Tensor | PackedStack, attach: Callable[[Adapter], None], obstacle: str | None = None
+) -> Site:
     if hasattr(weight, "device_mesh"):
         obstacle = "its weight is a DTensor. Inject before FSDP wraps the model; for TP or EP use the Megatron engine."
     return Site(LayerLayout.whole(projection), weight.device, weight.dtype, attach, obstacle=obstacle)

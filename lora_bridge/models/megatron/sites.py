@@ -12,7 +12,7 @@ from lora_bridge.adapters.adapter import Adapter, find_adapters
 from lora_bridge.adapters.layout import FACTORS, LayerLayout
 from lora_bridge.adapters.sharding import Sharding
 from lora_bridge.adapters.transfer import gather_objects
-from lora_bridge.models.megatron import naming, wrapping
+from lora_bridge.models.megatron import checkpointing, naming, wrapping
 from lora_bridge.models.megatron.naming import Shard, Split
 from lora_bridge.models.sites import ModelSites, Site
 from lora_bridge.spec import Projection, Role
@@ -193,6 +193,18 @@ def _finish(chunks: Sequence[nn.Module], embeddings: Sequence[nn.Module]) -> Non
         wrapping.keep_backward_alive(embedding)
     for adapter in find_adapters(chunks):
         _tag_for_megatron(adapter)
+    for chunk in chunks:
+        _freeze_expert_bias(chunk)
+    checkpointing.describe_factors_in_checkpoints(chunks)
+
+
+def _freeze_expert_bias(chunk: nn.Module) -> None:
+    """A router's balancing bias belongs to the base, but is a buffer that Megatron updates after every step."""
+    for router in chunk.modules():
+        if getattr(router, "expert_bias", None) is not None:
+            vars(router)["frozen_expert_bias"] = True
+            config: Any = router.config
+            config.moe_router_bias_update_rate = 0.0  # for releases without that flag
 
 
 def _tag_for_megatron(adapter: Adapter) -> None:

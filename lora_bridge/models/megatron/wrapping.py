@@ -70,6 +70,14 @@ class _Linear:
     def _token_groups(self, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> TokenGroups | None:
         return None
 
+    def set_activation_dtype(self: Any, inp: Tensor) -> None:
+        # TE wants every parameter below the layer in the input's dtype, and the factors are fp32.
+        children, self._modules = self._modules, {}
+        try:
+            self.base_class.set_activation_dtype(self, inp)
+        finally:
+            self._modules = children
+
     def __repr__(self) -> str:
         # Some builds' own repr reads attributes that they do not have, and megatron-core's hides children.
         in_features, out_features = layers.local_features(self)

@@ -1,0 +1,2 @@
+def cases(options):
+    return []

@@ -1,0 +1,104 @@
+"""A whole model's training step on sequences of equal length: forward, loss, backward and AdamW."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from lora_bridge import LoraSpec
+from lora_bridge.data.sample import Sample
+from lora_bridge.engines.huggingface.engine import TransformersEngine
+from lora_bridge.engines.protocol import EngineSettings
+from scripts.benchmark.measure import Case, Options, Result, measure
+from scripts.benchmark.models import GPT_OSS, GRANITE, random_model, whole_model, with_ours, with_peft
+
+_LR = 1e-5
+
+
+@dataclass(frozen=True)
+class _Work:
+    model: str
+    rank: int
+    length: int
+    micro_batch_size: int
+    micro_batches: int = 1
+    recompute: bool = False
+    packed: bool = False
+
+    @property
+    def spec(self) -> LoraSpec:
+        return LoraSpec(rank=self.rank, targets=["attention", "experts"])
+
+    def build(self, options: Options) -> Any:
+        is_real = self.model == GRANITE
+        return whole_model(self.model, options) if is_real else random_model(self.model, options, packed=self.packed)
+
+    def token_ids(self) -> np.ndarray:
+        return np.random.default_rng(0).integers(40_000, size=(self.micro_batches, self.micro_batch_size, self.length))
+
+
+def cases(options: Options) -> Iterator[Case]:
+    granite = _Work(GRANITE, rank=16, length=256, micro_batch_size=2)
+    contestants = {"ours": _ours, "peft": partial(_stock, True), "frozen": partial(_stock, False)}
+    yield Case("step Granite 2x256 rank=16", {name: partial(run, granite) for name, run in contestants.items()}, 512)
+    if options.device.type == "cuda":
+        work = partial(_Work, GPT_OSS, rank=32, length=2048)
+        large = {
+            "ours": partial(_ours, work(micro_batch_size=1, micro_batches=4)),
+            "ours-recompute": partial(_ours, work(micro_batch_size=4, recompute=True)),
+            "ours-mxfp4": partial(_ours, work(micro_batch_size=2, micro_batches=2, packed=True)),
+            "ours-mxfp4-recompute": partial(_ours, work(micro_batch_size=4, recompute=True, packed=True)),
+            # Without recompute PEFT does not fit in 80 GB.
+            "peft": partial(_stock, True, work(micro_batch_size=2, micro_batches=2, recompute=True)),
+        }
+        yield Case("step gpt-oss-20b 4x2048 rank=32", large, 4 * 2048)
+
+
+def _ours(work: _Work, options: Options) -> Result:
+    settings = EngineSettings(micro_batch_size=work.micro_batch_size, recompute=work.recompute)
+    model = work.build(options)
+    weights = sum(x.nbytes for x in (*model.parameters(), *model.buffers()))
+    engine = TransformersEngine(model, lambda _: with_ours(model, work.spec), settings, alone=True)
+    samples = [Sample(ids, np.arange(work.length) > 0) for ids in work.token_ids().reshape(-1, work.length)]
+    num_tokens = sum(sample.num_supervised for sample in samples)
+
+    def step() -> dict[str, torch.Tensor] | None:
+        scores = engine.accumulate(samples, lambda _, logprobs: -logprobs.sum() / num_tokens)
+        loss, norm = -torch.cat([score.logprobs for score in scores]).mean(), torch.tensor(engine.step(_LR))
+        return None if work.packed else {"loss": loss, "gradient norm": norm}
+
+    result = measure(step, options)
+    result.peak_bytes += sum(p.nbytes for p in model.parameters() if p.requires_grad)  # gradients, made beforehand
+    result.figures["frozen MB"] = weights / 1e6
+    return result
+
+
+def _stock(adapted: bool, work: _Work, options: Options) -> Result:
+    model = work.build(options).train()
+    if work.recompute:
+        model.gradient_checkpointing_enable()
+    if adapted:
+        model = with_peft(model, work.spec)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(trained, lr=_LR, weight_decay=0, fused=True)
+    else:
+        model.enable_input_require_grads()
+    batches = torch.from_numpy(work.token_ids()).to(options.device)
+
+    def step() -> dict[str, torch.Tensor] | None:
+        total = torch.zeros((), device=options.device)
+        for ids in batches:
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss / len(batches)
+            loss.backward()
+            total += loss.detach()
+        if not adapted:
+            return None
+        norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return {"loss": total, "gradient norm": norm}
+
+    return measure(step, options)

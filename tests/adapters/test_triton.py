@@ -1,0 +1,39 @@
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from lora_bridge.adapters.grouped import TokenGroups
+from lora_bridge.vendors.backends import select_product
+from tests.adapters.product_cases import CASES, TOLERANCES, check_product
+from tests.devices import needs_gpu
+from tests.launch import launch
+
+pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
+WITHOUT_GPU = "tests.adapters.triton_without_gpu"
+
+
+def test_the_kernels_equal_exact_arithmetic_in_the_interpreter():
+    assert launch(WITHOUT_GPU, "interpret", ranks=1, env={"TRITON_INTERPRET": "1"}).count("agrees") == 2 * len(CASES)
+
+
+def test_the_kernels_compile_for_nvidia_and_amd():
+    assert launch(WITHOUT_GPU, "compile", ranks=1).count("compiled") == 12
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(dtype, marks=needs_gpu) for dtype in TOLERANCES])
+def test_the_kernels_equal_exact_arithmetic_on_a_gpu(dtype):
+    product = select_product("triton", torch.device("cuda", 0), dtype)
+    for case in [*CASES, ([300, 0, 77] * 5, 80, 200)]:
+        check_product(product, *case, "cuda", dtype)
+
+
+@pytest.mark.parametrize("rank", [pytest.param(16, marks=needs_gpu)])
+def test_the_kernels_repeat_bit_for_bit(rank):
+    device = torch.device("cuda", 0)
+    product = select_product("triton", device, torch.bfloat16)
+    groups = TokenGroups.from_counts([3000, 0, 1, 1095], device)
+    x = torch.randn(4096, 2048, device=device, dtype=torch.bfloat16, requires_grad=True)
+    weight = torch.randn(4, rank, 2048, device=device, requires_grad=True)
+    first, *others = (torch.autograd.grad(product(x, weight, groups).sin().sum(), (x, weight)) for _ in range(5))
+    assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))

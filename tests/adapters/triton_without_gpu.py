@@ -1,0 +1,51 @@
+"""`python -m tests.adapters.triton_without_gpu interpret|compile`. Triton picks its mode when it is imported."""
+
+import sys
+
+import torch
+
+from lora_bridge.vendors import triton_product
+from lora_bridge.vendors.backends import select_product
+from tests.adapters.product_cases import CASES, check_product
+
+
+def interpret():
+    for dtype in (torch.float32, torch.float16):  # the interpreter runs on NumPy, which has no bf16
+        product = select_product("triton", torch.device("cpu"), dtype)
+        for case in CASES:
+            check_product(product, *case, "cpu", dtype)
+            print("agrees")
+
+
+def compile_ahead():
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from lora_bridge.vendors import triton_kernels as kernels
+
+    product_types = {"x_TI": "*bf16", "weight_EOI": "*fp32", "add_TO": "*bf16", "y_TO": "*bf16", "offsets_E": "*i32"}
+    gradient_types = {"grad_TO": "*bf16", "x_TI": "*bf16", "grad_EOI": "*fp32", "offsets_E": "*i32"}
+    programs = [
+        (
+            kernels.product_kernel,
+            product_types,
+            {**triton_product.product_constants(128, 4, 1536, False, 2), "HAS_ADD": True},
+        ),
+        (
+            kernels.product_kernel,
+            product_types,
+            {**triton_product.product_constants(128, 1536, 4, True, 2), "HAS_ADD": False},
+        ),
+        (kernels.weight_gradient_kernel, gradient_types, triton_product.gradient_constants(2048, 16, 2)),
+    ]
+    for target in (("cuda", 80, 32), ("cuda", 90, 32), ("hip", "gfx942", 64), ("hip", "gfx950", 64)):
+        for kernel, types, constants in programs:
+            source = triton.compiler.ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants)
+            compiled = triton.compile(source, target=GPUTarget(*target))
+            assert compiled.asm["cubin" if target[0] == "cuda" else "hsaco"].startswith(b"\x7fELF")
+            assert compiled.metadata.shared <= 64 * 1024  # the least of these chips has
+            print("compiled")
+
+
+if __name__ == "__main__":
+    {"interpret": interpret, "compile": compile_ahead}[sys.argv[1]]()

@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+import torch
+
+from lora_bridge import LoraSpec, UserError, inject
+from lora_bridge.adapters.transfer import collect_weights
+from lora_bridge.data.sample import Sample
+from lora_bridge.engines.huggingface.engine import TransformersEngine
+from lora_bridge.engines.huggingface.packing import pack_samples
+from lora_bridge.engines.protocol import EngineSettings
+from lora_bridge.models.families import adapters_of
+from lora_bridge.models.huggingface import attention
+from tests.devices import DEVICES
+from tests.launch import launch
+from tests.tiny_models import (
+    VOCABULARY,
+    plain_logprobs,
+    ragged_samples,
+    randomise_b,
+    relative_error,
+    sft_loss,
+    tiny_model,
+    worst_error,
+)
+
+
+def make_engine(family="gpt_oss", device="cpu", dtype=torch.float32, dropout=0.0, alone=True, **settings):
+    def add_adapters(chunks):
+        randomise_b(inject(chunks[0], LoraSpec(rank=3, alpha=5, dropout=dropout)))
+
+    model = tiny_model(family).to(device, dtype)
+    return TransformersEngine(model, add_adapters, EngineSettings(eps=1e-5, **settings), alone=alone)
+
+
+def gradients(model):
+    return collect_weights(adapters_of(model), sharded=False, value_of=lambda p: p.grad)
+
+
+def run(engine, samples):
+    scores = engine.accumulate(samples, sft_loss(samples))
+    return torch.cat([score.logprobs for score in scores]), gradients(engine.model)
+
+
+def plain_run(family, samples):
+    """One sample at a time, on the CPU, through eager attention, full logits and the loop."""
+    model = inject(tiny_model(family), LoraSpec(rank=3, alpha=5, backend="loop"))
+    randomise_b(model)
+    logprobs = torch.cat([plain_logprobs(model, sample) for sample in samples])
+    (-logprobs.mean()).backward()
+    return logprobs.detach(), gradients(model)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize(("micro_batch_size", "recompute"), [(1, False), (4, True), (7, False)])
+def test_results_do_not_depend_on_packing_or_recompute(family, micro_batch_size, recompute, device, monkeypatch):
+    monkeypatch.setattr(attention, "_BLOCK", 7)
+    samples = ragged_samples(7)
+    logprobs, ours = run(make_engine(family, device, micro_batch_size=micro_batch_size, recompute=recompute), samples)
+    expected_logprobs, expected = plain_run(family, samples)
+    assert relative_error(logprobs, expected_logprobs) < 1e-6
+    assert worst_error(ours, expected) < 1e-4
+
+
+def test_results_do_not_depend_on_the_number_of_processes():
+    assert launch("tests.engines.data_parallel", ranks=2, env={"CUDA_VISIBLE_DEVICES": ""}).count("agrees") == 2
+
+
+def test_recompute_really_runs_each_layer_again_with_the_same_dropout():
+    results = []
+    for recompute in (False, True):
+        engine, calls = make_engine(dropout=0.3, recompute=recompute, micro_batch_size=3), []
+        engine.model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
+        torch.manual_seed(0)
+        results.append(run(engine, ragged_samples(3))[1])
+        assert len(calls) == 1 + recompute
+    assert worst_error(*results) == 0
+    assert worst_error(results[0], run(make_engine(micro_batch_size=3), ragged_samples(3))[1]) > 0.1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3"])
+def test_a_bfloat16_base_follows_fp32_and_keeps_updates_too_small_for_bfloat16(family, device):
+    engine, samples = make_engine(family, device, torch.bfloat16, micro_batch_size=4), ragged_samples(6)
+    base = {name: value.clone() for name, value in engine.model.state_dict().items() if "adapter" not in name}
+    before = engine.weights()
+    assert relative_error(run(engine, samples)[0], plain_run(family, samples)[0]) < 2e-2
+    engine.step(1e-6)
+    name = "model.layers.0.self_attn.v_proj"
+    assert (engine.weights()[name].a != before[name].a).float().mean() > 0.9
+    assert all(torch.equal(engine.model.state_dict()[name], value) for name, value in base.items())
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing():
+    engine, samples = make_engine(), ragged_samples(2)
+    before = engine.weights()
+    engine.accumulate(samples, lambda _, logprobs: logprobs.sum() * torch.inf)
+    assert not np.isfinite(engine.step(1.0))
+    assert worst_error(engine.weights(), before) == 0
+
+
+def test_a_pack_holds_no_padding_and_nothing_past_the_last_prediction():
+    samples = ragged_samples(6)
+    pack = pack_samples(samples, torch.device("cpu"))
+    assert len(pack.token_ids_T) == sum(np.flatnonzero(sample.supervised)[-1] for sample in samples)
+
+
+def test_a_model_whose_samples_leak_into_each_other_is_refused():
+    model = tiny_model("llama")
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output.cumsum(1))
+    with pytest.raises(UserError, match="when packed"):
+        TransformersEngine(model, lambda chunks: inject(chunks[0], LoraSpec()), EngineSettings(), alone=True)
+
+
+def test_no_logits_are_kept_for_backward():
+    engine, kept = make_engine("llama"), []
+    sample = Sample(np.arange(40), np.arange(40) > 0)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape) or x, lambda x: x):
+        run(engine, [sample])
+    assert kept
+    assert not [shape for shape in kept if VOCABULARY in shape]
