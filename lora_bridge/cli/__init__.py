@@ -16,6 +16,9 @@ from lora_bridge.errors import UserError, did_you_mean
 _COMMANDS = {
     "train": "train an adapter from a recipe",
     "recipes": "list the recipes that come with the package",
+    "export": "write an adapter for PEFT, vLLM or SGLang",
+    "merge": "add an adapter to its base model's checkpoint",
+    "verify": "say whether an adapter will act in PEFT, vLLM or SGLang",
     "doctor": "report the platform and check each expert backend on it",
 }
 

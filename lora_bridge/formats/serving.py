@@ -35,6 +35,8 @@ def obstacle(server: Server, projection: Projection, config: Any) -> str | None:
         return f"its names for a {config.model_type} MoE block are unchecked (checked: {', '.join(MOE_MODEL_TYPES)})"
     if server == "sglang" and projection.leaf not in _SGLANG_LEAVES:
         return f"only these layers are known to load there: {', '.join(_SGLANG_LEAVES)}"
+    if server == "sglang" and projection.role == "mlp" and config.model_type == "qwen3_moe":
+        return "it builds this model without its dense layers"
     is_dense_half = projection.role == "mlp" and projection.leaf in _GATE_UP
     if server == "vllm" and is_dense_half and config.model_type == "qwen3_moe" and not config.mlp_only_layers:
         return "it adapts this model's dense gate and up only if the model's config lists mlp_only_layers"

@@ -1,0 +1,118 @@
+"""A base model's checkpoint on disk, read one tensor at a time, with MXFP4 experts seen as the bf16 they stand for.
+
+Shapes: E experts, O output features, I = G * 32 input features in G groups.
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lora_bridge.errors import UserError
+from lora_bridge.formats.files import read_json
+
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+FLOAT_BYTES = {"F64": 8, "F32": 4, "BF16": 2, "F16": 2}
+
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: str
+    shape: tuple[int, ...]
+    dtype: str  # in safetensors' spelling
+
+
+class Checkpoint:
+    """Opening it reads the files' headers alone."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = read_json(folder / "config.json")
+        method = (self.config.get("quantization_config") or {"quant_method": None}).get("quant_method", "its own way")
+        if method not in (None, "mxfp4"):
+            raise UserError(
+                f"{folder} is quantised ({method}), and rounding to that would erase the update. "
+                "Name the unquantised model with --base-model."
+            )
+        self.is_mxfp4 = method == "mxfp4"
+        # Where transformers finds both, it loads the single file.
+        self.has_index = (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists()
+        self._stored = self._headers()
+        self.tensors = dict(self._stored)
+        for key, stored in self._stored.items():
+            if self.is_mxfp4 and key.endswith("_blocks"):
+                name, scales = key.removesuffix("_blocks"), self._stored.get(key.removesuffix("blocks") + "scales")
+                if scales is None or len(scales.shape) != 3 or stored.shape != (*scales.shape, 16):
+                    raise UserError(f"{folder} is not a whole MXFP4 checkpoint: {key} has no scales that fit it.")
+                experts, outputs, groups = scales.shape
+                del self.tensors[key], self.tensors[f"{name}_scales"]
+                self.tensors[name] = StoredTensor(stored.file, (experts, groups * 32, outputs), "BF16")
+
+    def read(self, key: str) -> Tensor:
+        """A tensor that the caller may change."""
+        if key in self._stored:
+            return self._read_stored(key).clone()
+        return _dequantised(self._read_stored(f"{key}_blocks"), self._read_stored(f"{key}_scales"))
+
+    def shards(self, *, as_float32: bool) -> dict[str, list[str]]:
+        """The keys of each file to write: as they are stored or, if they grow, in files no larger than those."""
+        files: dict[str, list[str]] = {}
+        for key, stored in self.tensors.items():
+            files.setdefault(stored.file, []).append(key)
+        if not (self.is_mxfp4 or as_float32):
+            return files
+        limit = max((self.folder / file).stat().st_size for file in files)
+        groups: list[list[str]] = []
+        filled = math.inf
+        for key, stored in self.tensors.items():
+            size = math.prod(stored.shape) * (4 if as_float32 else FLOAT_BYTES.get(stored.dtype, 1))
+            if filled + size > limit:
+                groups.append([])
+                filled = 0
+            groups[-1].append(key)
+            filled += size
+        if len(groups) == 1:
+            return {SINGLE_FILE: groups[0]}
+        return {f"model-{index:05d}-of-{len(groups):05d}.safetensors": keys for index, keys in enumerate(groups, 1)}
+
+    def _read_stored(self, key: str) -> Tensor:
+        with safe_open(self.folder / self._stored[key].file, "pt") as file:
+            return file.get_tensor(key)
+
+    def _headers(self) -> dict[str, StoredTensor]:
+        listed = read_json(self.folder / INDEX_FILE).get("weight_map") if self.has_index else {}
+        if not isinstance(listed, dict) or not all(isinstance(f, str) and Path(f).name == f for f in listed.values()):
+            raise UserError(f"{self.folder / INDEX_FILE} needs a weight_map whose values are files beside it.")
+        stored = {}
+        for name in sorted(set(listed.values())) or [SINGLE_FILE]:
+            try:
+                with safe_open(self.folder / name, "pt") as file:
+                    for key in file.keys():  # noqa: SIM118 (not a mapping)
+                        view = file.get_slice(key)
+                        if listed.get(key, name) == name:
+                            stored[key] = StoredTensor(name, tuple(view.get_shape()), view.get_dtype())
+            except (OSError, SafetensorError) as error:
+                raise UserError(
+                    f"Cannot read {self.folder / name}: {error}. Merging needs whole safetensors."
+                ) from None
+        if absent := listed.keys() - stored.keys():
+            raise UserError(f"{self.folder / INDEX_FILE} lists {min(absent)}, which its file does not hold.")
+        return stored
+
+
+def _dequantised(blocks: Tensor, scales_EOG: Tensor) -> Tensor:
+    """[E, I, O], exactly: each byte is two 4-bit floats, low half first, and each group has a power of two."""
+    values = torch.tensor([*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES)])
+    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], 1)  # a row for each byte
+    experts, outputs, groups = scales_EOG.shape
+    weight_EIO = torch.empty(experts, groups * 32, outputs, dtype=torch.bfloat16)
+    for weight_IO, bytes_of_expert, scales_OG in zip(weight_EIO, blocks, scales_EOG, strict=True):
+        grouped = pairs[bytes_of_expert.int()].flatten(2)
+        weight_IO.copy_(torch.ldexp(grouped, scales_OG.int()[..., None] - 127).flatten(1).T)
+    return weight_EIO
