@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lora_bridge.adapters.weights import AdapterWeights, Factors
-from lora_bridge.formats.files import WEIGHTS_FILE, StoredAdapter, write_files  # noqa: F401
+from lora_bridge.formats.files import StoredAdapter, write_files
 from lora_bridge.formats.names import parent_of
 from lora_bridge.formats.peft_config import peft_name
 from lora_bridge.formats.staging import staged_folder
@@ -111,9 +111,3 @@ def _flatten(factors: Factors) -> tuple[Tensor, Tensor]:
     if not factors.projection.num_experts:
         return factors.a, factors.b
     return factors.per_expert("a").flatten(0, 1), factors.per_expert("b").permute(1, 2, 0).flatten(1)
-
-
-def read_peft(folder: Path, projections: list[Projection]) -> AdapterWeights:
-    from lora_bridge.formats.reading import read_adapter
-
-    return read_adapter(folder, projections)
