@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lora_bridge.models.huggingface.attention import AttentionLayer, AttentionPattern, causal_attention
 
-# A row's own keys get room for this many tokens at a time, so that short answers never pay for the longest allowed.
+# A row's own keys get room as they need it, at most this many at a time: short answers never pay for long ones.
 _GROWTH = 256
 
 
@@ -117,7 +117,7 @@ class GroupCache:
         for index, new in enumerate((key, value)):
             _, num_heads, room, size = own[index].shape
             if num_seen > room:
-                more = _GROWTH if layer.window is None else min(_GROWTH, layer.window - room)
+                more = min(max(room, 8), _GROWTH, layer.window - room if layer.window else _GROWTH)
                 own[index] = torch.cat([own[index][:num_rows], new.new_empty(num_rows, num_heads, more, size)], dim=2)
             own[index][:num_rows, :, (self._num_own - 1) % num_seen] = new[0].transpose(0, 1)
         return [stored[:num_rows, :, :num_seen] for stored in own]

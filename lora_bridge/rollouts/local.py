@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from lora_bridge.adapters.transfer import gather_objects
@@ -21,6 +22,7 @@ from lora_bridge.rollouts.protocol import Completion, Decoding, Request
 
 # Prompt tokens per forward pass, which bounds the activations.
 _PREFILL_TOKENS = 8192
+_BLOCK = 128
 
 
 class LocalSampler:
@@ -145,11 +147,22 @@ def _draw(logits_LV: Tensor, draws_L: Tensor, temperature: float) -> tuple[Tenso
     if temperature == 0:
         tokens_L1 = logprobs_LV.argmax(1, keepdim=True)
     else:
-        # fp64, since near 1 an fp32 sum no longer grows by the probability of a rare token.
-        cumulative_LV = logprobs_LV.exp().cumsum(1, dtype=torch.float64)
-        tokens_L1 = torch.searchsorted(cumulative_LV, draws_L[:, None] * cumulative_LV[:, -1:], right=True)
-        tokens_L1.clamp_(max=logits_LV.shape[1] - 1)
+        # First a block of tokens, then a token in it: a running sum over a whole vocabulary is slow.
+        blocks = F.pad(logprobs_LV.exp(), (0, -logits_LV.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+        block_L1, rest_L1 = _locate(blocks.sum(2), draws_L[:, None])
+        within_L1, _ = _locate(blocks[torch.arange(len(blocks), device=blocks.device), block_L1[:, 0]], rest_L1)
+        tokens_L1 = (block_L1 * _BLOCK + within_L1).clamp(max=logits_LV.shape[1] - 1)
     return tokens_L1.squeeze(1), logprobs_LV.gather(1, tokens_L1).squeeze(1)
+
+
+def _locate(weights: Tensor, fractions_L1: Tensor) -> tuple[Tensor, Tensor]:
+    """In each row, the entry that lies at that fraction of the total weight, and the fraction within that entry."""
+    # fp64, since near 1 an fp32 sum no longer grows by the probability of a rare token.
+    edges = F.pad(weights.cumsum(1, dtype=torch.float64), (1, 0))
+    points_L1 = fractions_L1 * edges[:, -1:]
+    entries_L1 = (torch.searchsorted(edges, points_L1, right=True) - 1).clamp(0, weights.shape[1] - 1)
+    low_L1, high_L1 = edges.gather(1, entries_L1), edges.gather(1, entries_L1 + 1)
+    return entries_L1, (points_L1 - low_L1) / (high_L1 - low_L1)
 
 
 def _batches(sizes: Sequence[int], limit: int) -> Iterator[range]:

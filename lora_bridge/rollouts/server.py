@@ -61,7 +61,6 @@ class ServerSampler:
             self._unload(patient=False)
         with suppress(OSError):
             self._folder.rmdir()
-        self._connection.close()
 
     def _replace_adapter(self, weights: AdapterWeights) -> None:
         self._unload(patient=True)

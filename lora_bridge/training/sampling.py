@@ -24,13 +24,7 @@ def server_sampler(recipe: Recipe, source: ModelSource) -> ServerSampler:
     rollout, config = recipe.rollout, load_config(source)
     assert rollout.url is not None
     dialect = DIALECTS[rollout.backend]
-    connection = Connection(
-        rollout.url,
-        dialect.key_variable,
-        timeout=rollout.timeout,
-        retries=rollout.retries,
-        num_threads=rollout.batch_size,
-    )
+    connection = Connection(rollout.url, dialect.key_variable, timeout=rollout.timeout, retries=rollout.retries)
     return ServerSampler(
         dialect,
         connection,

@@ -43,7 +43,7 @@ def save_model(folder, family):
 
 
 def fixed_groups(engine, *, scaled=True):
-    """Prompts on both sides of the sliding window, a repeated completion, and a sampler that is well off the trainer."""
+    """Prompts on both sides of the sliding window, a repeated completion, and a sampler well off the trainer."""
     random, groups = np.random.default_rng(0), []
     for rewards, prompt_length in zip(REWARDS, (4, 15, 6, 5), strict=True):
         prompt = random.integers(VOCABULARY, size=prompt_length)

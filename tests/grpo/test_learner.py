@@ -3,9 +3,11 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+from lora_bridge.data.sample import Sample
 from lora_bridge.engines.huggingface.packing import pack_samples
 from lora_bridge.engines.protocol import Scoring
 from tests.grpo.steps import TEMPERATURE, Recorder, fixed_groups, learn
@@ -27,9 +29,12 @@ def groups():
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
 def test_a_shared_prompt_gives_what_whole_sequences_give(family, recompute, groups):
     samples = [episode.sample for group in groups for episode in group]
-    prompt_tokens = sum(len(group[0].sample) - group[0].sample.num_supervised - 1 for group in groups)
-    packed = pack_samples(samples, torch.device("cpu"))
-    assert len(packed.token_ids_T) == prompt_tokens + sum(sample.num_supervised for sample in samples)
+    longest = max(samples, key=lambda sample: sample.num_supervised)
+    for end in (-1, -3, -8):  # completions that stop early, or go another way from there
+        changed = np.concatenate([longest.token_ids[:end], longest.token_ids[end:] // 2])
+        samples += [Sample(longest.token_ids[:end], longest.supervised[:end]), Sample(changed, longest.supervised)]
+    distinct_starts = {sample.token_ids[:end].tobytes() for sample in samples for end in range(1, len(sample))}
+    assert len(pack_samples(samples, torch.device("cpu")).token_ids_T) == len(distinct_starts)
 
     engine = Recorder(tiny_engine(family, micro_batch_size=len(samples), recompute=recompute))
     scores = engine.accumulate(samples, lambda index, logprobs: logprobs.sum() * math.sin(index), Scoring())

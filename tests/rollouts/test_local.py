@@ -82,6 +82,17 @@ def test_tokens_come_as_often_as_their_probabilities_say():
     assert (np.abs(counts - expected) < 4 * np.sqrt(expected + 1)).all()
 
 
+def test_a_draw_inverts_the_cumulative_distribution_and_never_takes_an_impossible_token():
+    generator = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(1000, generator=generator)
+    logits[:130] = logits[500:700] = logits[-3:] = -torch.inf
+    draws = torch.rand(500, generator=generator, dtype=torch.float64)
+    draws[:2] = torch.tensor([0, 1 - 1e-12], dtype=torch.float64)
+    tokens, logprobs = local._draw(logits.expand(500, -1), draws, 1.0)
+    assert tokens.tolist() == torch.searchsorted(logits.double().softmax(0).cumsum(0), draws, right=True).tolist()
+    assert logprobs.isfinite().all()
+
+
 def test_a_prompt_is_computed_once_and_a_finished_row_no_more():
     engine, requests, seen = tiny_engine("llama"), requests_of(start=(9, 8, 7)), []
     engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].numel()))

@@ -78,7 +78,7 @@ def prepare_model(model: Any) -> None:
         reason = f"has {', '.join(sorted(kinds))} layers" if kinds else "does not use transformers' attention interface"
         raise UserError(f"{type(model).__name__} {reason}, so its samples cannot be packed. Use `inject` in a trainer.")
     use_attention_patterns(model)
-    stacks = set()
+    stacks: set[object] = set()
     for module in list(model.modules()):
         if has_experts_interface(module) and experts_obstacle(module) is None:
             use_grouped_experts(module)

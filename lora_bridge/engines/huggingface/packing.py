@@ -1,8 +1,9 @@
 """A micro-batch as one row of tokens, with no padding and no attention across samples."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,16 +15,16 @@ from lora_bridge.models.huggingface.attention import AttentionLayer, causal_atte
 
 @dataclass(frozen=True)
 class Pack:
-    """Runs of tokens, end to end. A run sees itself and, if it has one, its parent run before it.
+    """Runs of tokens, end to end. A run sees its path: the runs that its samples start with, then itself.
 
-    Samples with the same prompt share one run for it. Shapes: T packed tokens, S supervised tokens;
-    Y routers; K experts per token.
+    Samples with the same prompt share their runs for as long as they agree. Shapes: T packed tokens, S supervised
+    tokens; Y routers; K experts per token.
     """
 
     token_ids_T: Tensor
     positions_T: Tensor
     lengths: list[int]
-    parents: list[int | None]
+    paths: list[list[int]]
     predicting_rows_S: Tensor
     targets_S: Tensor
     routes_TYK: Tensor | None = None
@@ -31,57 +32,81 @@ class Pack:
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         queries, keys, values = (x.split(self.lengths, dim=2) for x in (query, key, value))
         outputs = []
-        for run, parent in enumerate(self.parents):
-            seen = (x[run] if parent is None else torch.cat([x[parent], x[run]], dim=2) for x in (keys, values))
+        for run, path in enumerate(self.paths):
+            seen = (x[run] if len(path) == 1 else torch.cat([x[part] for part in path], dim=2) for x in (keys, values))
             outputs.append(causal_attention(layer, queries[run], *seen).transpose(1, 2))
         return torch.cat(outputs, dim=1)
 
 
+@dataclass(frozen=True)
+class _Run:
+    """The tokens at `span` of all the samples in `members`."""
+
+    members: list[int]
+    span: slice
+    path: list[int]
+
+
 def pack_samples(samples: Sequence[Sample], device: torch.device) -> Pack:
     """With no samples, one token that predicts nothing."""
-    prompts = [_prompt(sample) for sample in samples]
-    uses = Counter(prompts)
-    runs: list[tuple[np.ndarray, int, int | None]] = []  # tokens, first position, parent
-    shared_runs: dict[bytes, int] = {}
-    rows, targets, num_tokens = [], [], 0
-    routes: list[np.ndarray] = []
-    for sample, prompt in zip(samples, prompts, strict=True):
-        supervised = np.flatnonzero(sample.supervised)
-        if not len(supervised):
-            continue
-        start, parent, is_prompt_packed = 0, None, prompt in shared_runs
-        if prompt and uses[prompt] > 1:
-            start = supervised[0] - 1
-            if prompt not in shared_runs:
-                shared_runs[prompt] = len(runs)
-                runs.append((sample.token_ids[:start], 0, None))
-                num_tokens += start
-            parent = shared_runs[prompt]
-        # From the last supervised token on, nothing is an input to a prediction.
-        runs.append((sample.token_ids[start : supervised[-1]], start, parent))
-        if sample.routes is not None:
-            routes.append(sample.routes[start if is_prompt_packed else 0 : supervised[-1]])
-        rows.append(num_tokens + supervised - 1 - start)
-        targets.append(sample.token_ids[supervised])
-        num_tokens += supervised[-1] - start
-    runs = runs or [(np.zeros(1), 0, None)]
+    samples = [sample for sample in samples if sample.supervised.any()]
+    runs = list(_runs(samples))
+    rows: list[list[np.ndarray]] = [[] for _ in samples]  # where each sample's inputs are in the pack
+    positions, num_tokens = [np.arange(run.span.start, run.span.stop) for run in runs], 0
+    for run, run_positions in zip(runs, positions, strict=True):
+        for member in run.members:
+            rows[member].append(num_tokens + np.arange(len(run_positions)))
+        num_tokens += len(run_positions)
+    sources = [(samples[run.members[0]], run.span) for run in runs]
+    routes = [sample.routes[span] for sample, span in sources if sample.routes is not None]
+    predicting = [np.flatnonzero(sample.supervised) - 1 for sample in samples]
 
-    def joined(arrays: list[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.concatenate(arrays or [np.zeros(0)]).astype(np.int64)).to(device, non_blocking=True)
+    def joined(arrays: list[np.ndarray], empty_length: int = 0) -> Tensor:
+        values = np.concatenate(arrays or [np.zeros(empty_length)]).astype(np.int64)
+        return torch.from_numpy(values).to(device, non_blocking=True)
 
     return Pack(
-        token_ids_T=joined([tokens for tokens, _, _ in runs]),
-        positions_T=joined([np.arange(first, first + len(tokens)) for tokens, first, _ in runs]),
-        lengths=[len(tokens) for tokens, _, _ in runs],
-        parents=[parent for _, _, parent in runs],
-        predicting_rows_S=joined(rows),
-        targets_S=joined(targets),
+        token_ids_T=joined([sample.token_ids[span] for sample, span in sources], empty_length=1),
+        positions_T=joined(positions, empty_length=1),
+        lengths=[len(run_positions) for run_positions in positions] or [1],
+        paths=[run.path for run in runs] or [[0]],
+        predicting_rows_S=joined([np.concatenate(own)[at] for own, at in zip(rows, predicting, strict=True)]),
+        targets_S=joined([sample.token_ids[sample.supervised] for sample in samples]),
         routes_TYK=torch.from_numpy(np.concatenate(routes)).to(device) if routes else None,
     )
 
 
-def _prompt(sample: Sample) -> bytes:
-    """The tokens before the one that makes the first prediction, and their routes."""
-    end = max(int(sample.supervised.argmax()) - 1, 0)
-    routes = b"" if sample.routes is None else sample.routes[:end].tobytes()
-    return sample.token_ids[:end].astype(np.int64).tobytes() + routes
+def _runs(samples: Sequence[Sample]) -> Iterator[_Run]:
+    """A tree for each prompt, which branches where its samples part. A run comes after those on its path."""
+    inputs = [_inputs(sample) for sample in samples]
+
+    def token_at(position: int, member: int) -> bytes:
+        return inputs[member][position].tobytes()
+
+    same_prompt = _grouped(range(len(samples)), lambda i: inputs[i][: samples[i].supervised.argmax()].tobytes())
+    waiting: list[tuple[list[int], int, list[int]]] = [(members, 0, []) for members in reversed(same_prompt)]
+    num_runs = 0
+    while waiting:
+        members, start, path = waiting.pop()
+        shortest = min(len(inputs[member]) for member in members)
+        rests = np.stack([inputs[member][start:shortest] for member in members])
+        end = start + int(np.cumprod((rests == rests[0]).all(axis=(0, 2))).sum())
+        path = [*path, num_runs]
+        num_runs += 1
+        yield _Run(members, slice(start, end), path)
+        longer = (member for member in members if len(inputs[member]) > end)
+        waiting += [(branch, end, path) for branch in _grouped(longer, partial(token_at, end))]
+
+
+def _inputs(sample: Sample) -> np.ndarray:
+    """A row for each token that a prediction depends on: its id, then its routes."""
+    end = np.flatnonzero(sample.supervised)[-1]
+    routes = [] if sample.routes is None else [sample.routes[:end].reshape(end, -1)]
+    return np.concatenate([sample.token_ids[:end, None], *routes], axis=1, dtype=np.int32)
+
+
+def _grouped(members: Iterable[int], key: Callable[[int], bytes]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for member in members:
+        groups[key(member)].append(member)
+    return list(groups.values())
