@@ -53,6 +53,7 @@ def load_model(source: ModelSource, device: torch.device) -> Any:
             return _load_packed(config, source, device)
         options = {"quantization_config": Mxfp4Config(dequantize=True)} if is_mxfp4(config) else {}
         options |= {"dtype": source.dtype, "device_map": device, **source.hub_options}
+        options["use_kernels"] = False  # on by default in transformers 5.27, and they would skip the adapters
         model, report = AutoModelForCausalLM.from_pretrained(source.path, output_loading_info=True, **options)
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"Cannot load model.path={source.path}: {error}") from None
