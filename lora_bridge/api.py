@@ -72,8 +72,8 @@ def load_adapter(model: _Model, path: str | PathLike[str]) -> _Model:
     If it does not fit, the model is left as it was.
     """
     sites = families.find_sites(model)
-    model_type = getattr(getattr(model, "config", None), "model_type", None)
-    families.set_weights(model, sites, read_adapter(path, sites.projections, model_type))
+    config = None if families.is_megatron(model) else getattr(model, "config", None)
+    families.set_weights(model, sites, read_adapter(path, sites.projections, getattr(config, "model_type", None)))
     return model
 
 

@@ -52,7 +52,8 @@ def find_base(adapter: StoredAdapter, name: str | None, *, trust_remote_code: bo
     path = name or recorded
     if not path or not isinstance(path, str):
         raise UserError("The adapter does not record its base model. Name it with --base-model.")
-    source = ModelSource(os.path.expanduser(path), torch.float32, None if name else revision, trust_remote_code)
+    revision = revision if isinstance(revision, str) and not name else None
+    source = ModelSource(os.path.expanduser(path), torch.float32, revision, trust_remote_code)
     try:
         skeleton = load_skeleton(source)
     except UserError as error:
@@ -66,10 +67,10 @@ def checkpoint_folder(base: BaseModel) -> Path:
     path, revision = base.source.path, base.source.revision
     if os.path.isdir(path):
         return Path(path)
-    folder = download(path, [*_SMALL_FILES, SINGLE_FILE], revision)
+    folder = download(path, ["config.json", *_SMALL_FILES, SINGLE_FILE], revision)
     if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
         return folder
-    return download(path, sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values())), revision)
+    return download(path, [INDEX_FILE, *set(read_json(folder / INDEX_FILE).get("weight_map", {}).values())], revision)
 
 
 def why_no_logits(base: BaseModel) -> str | None:
@@ -105,7 +106,9 @@ def compare_with_peft(base: BaseModel, weights: AdapterWeights, adapter: str) ->
 
 
 def _load(base: BaseModel) -> Any:
-    return load_model(base.source, torch.device("cpu")).float()  # MXFP4 experts arrive as bf16
+    model = load_model(base.source, torch.device("cpu"))
+    model.use_kernels = False  # newer transformers turn them on unasked, and they may skip adapters
+    return model.float()  # MXFP4 experts arrive as bf16
 
 
 @torch.no_grad()

@@ -37,6 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
         on_shard=lambda name: print(f"  {name}", flush=True),
     )
     print(f"Merged {len(weights)} projections into {out}.")
+    if not any(out.glob("tokenizer*")):
+        print("The base's folder has no tokenizer to copy. Add one before you serve this.")
     if getattr(base.config, "quantization_config", None):
         print("The MXFP4 experts are no longer quantised: rounding them again would erase the update.")
     if not survival.wanted:

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,11 +74,15 @@ def write_json(value: dict[str, Any], path: Path) -> None:
 
 
 def download(repository: str, patterns: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
+    """If the Hub is out of reach, the cached copy serves, provided that it has the first of `patterns`."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except Exception as error:  # its HTTP client, and so its errors, change between releases
+        with suppress(ValueError):  # not a valid name
+            if isinstance(cached := try_to_load_from_cache(repository, patterns[0], revision=revision), str):
+                return Path(cached).parent
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{repository} is not a folder here, and cannot be fetched from the Hub: {reason}") from None
 

@@ -72,11 +72,8 @@ def _swapped_by_version(adapter: StoredAdapter, model_type: str | None) -> bool:
         version = Version(recorded.partition("@")[0])
     except InvalidVersion:
         version = None
-    if (
-        version is None
-        or Version("0.18.1") < version < Version("0.19.0")
-        or version.base_version == "0.19.1" != str(version)
-    ):
+    # The layout changed twice, each time between two releases.
+    if version is None or (Version("0.18.1") < version < Version("0.19.1") and version != Version("0.19.0")):
         raise UserError(
             "The adapter's experts are square, so their shapes do not tell A from B, and its config names no PEFT "
             'release that does. Set "peft_version" in it to the release whose layout it has: "0.19.1" for later '

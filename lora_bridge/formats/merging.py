@@ -102,9 +102,9 @@ def _plan(checkpoint: Checkpoint, weights: AdapterWeights, known: Places) -> tup
     every = {key: place for key in checkpoint.tensors if (place := known.find(key.removesuffix(".weight")))}
     # Square stacks do not show their orientation, but the other projection of the same experts does.
     hints = (
-        shape[1] == p.in_features
+        stack[1] == p.in_features
         for key, place in every.items()
-        if len(shape := checkpoint.tensors[key].shape) == 3 and (p := place.projection).in_features != p.out_features
+        if len(stack := checkpoint.tensors[key].shape) == 3 and (p := place.projection).in_features != p.out_features
     )
     transposed = next(hints, holds_experts_transposed(checkpoint.config.get("model_type")))
     places = {key: place for key, place in every.items() if place.projection.name in weights}

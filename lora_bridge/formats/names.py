@@ -54,7 +54,7 @@ class Places:
             return Place(projection)
         if not (found := re.fullmatch(r"(.*\.experts)(?:\.(0|[1-9][0-9]{0,8}))?\.(\w+)", name)):
             return None
-        block, expert, leaf = found[1], found[2] and int(found[2]), found[3]
+        block, expert, leaf = found[1], int(found[2]) if found[2] else None, found[3]
         for fused_leaf, half in ((leaf, None), _EXPERT_LEAVES.get(leaf, (leaf, None))):
             projection = self.projection(f"{block}.{fused_leaf}")
             if projection and (expert or 0) < projection.num_experts:

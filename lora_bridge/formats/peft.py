@@ -61,7 +61,7 @@ def peft_adapter(weights: AdapterWeights, base_model: str | None, *, moe_model: 
 
 
 def peft_tensors(weights: AdapterWeights) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, module in _modules(factors.projection for factors in weights.values()).items():
         tensors |= pair(module, *_flatten(weights[name]))
     return tensors

@@ -24,7 +24,7 @@ MOE_MODEL_TYPES = ("gpt_oss", "qwen3_moe", "mixtral", "granitemoe")
 
 _QKV, _GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _SGLANG_LEAVES = (*_QKV, *_GATE_UP, "qkv_proj", "o_proj", "gate_up_proj", "down_proj")
-_VLLM_MAX_RANK = 512
+VLLM_MAX_RANK = 512
 
 
 def obstacle(server: Server, projection: Projection, config: Any) -> str | None:
@@ -70,8 +70,8 @@ def serving_adapter(
     _refuse_unservable(weights, server, config)
     single_rank = server == "sglang" or rank is not None
     rank, alpha = common_size(weights, rank, alpha)
-    if server == "vllm" and rank > _VLLM_MAX_RANK:
-        raise UserError(f"vLLM serves ranks up to {_VLLM_MAX_RANK}, not {rank}. Use `lora-bridge merge`.")
+    if server == "vllm" and rank > VLLM_MAX_RANK:
+        raise UserError(f"vLLM serves ranks up to {VLLM_MAX_RANK}, not {rank}. Use `lora-bridge merge`.")
     # Experts are most of the file and often have the smaller rank. vLLM takes them unpadded.
     expert_ranks = [factors.plan.rank for factors in weights.values() if factors.projection.num_experts]
     expert_rank = rank if single_rank else max(expert_ranks, default=rank)
@@ -161,7 +161,7 @@ def _fused_with(projection: Projection, config: Any) -> list[Projection]:
 def _vllm_tensors(weights: AdapterWeights, model_type: str) -> dict[str, Tensor]:
     if (leaves := vllm_expert_leaves(model_type)) is None:
         return peft_tensors(weights)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for factors in weights.values():
         name = vllm_name(factors.projection, model_type)
         if not factors.projection.num_experts:
@@ -179,7 +179,7 @@ def _vllm_tensors(weights: AdapterWeights, model_type: str) -> dict[str, Tensor]
 
 
 def _sglang_tensors(weights: AdapterWeights, model_type: str, *, shared_outer: bool) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, factors in weights.items():
         a, b = factors.a, factors.b
         if factors.projection.num_experts:

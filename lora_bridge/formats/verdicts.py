@@ -15,11 +15,11 @@ from lora_bridge.formats.export import Format
 from lora_bridge.formats.files import StoredAdapter
 from lora_bridge.formats.fused import Packing, detect_packing
 from lora_bridge.formats.keys import Entry, some_of, sort_keys
-from lora_bridge.formats.names import Places, parent_of
+from lora_bridge.formats.names import Places, interleaves_gate_and_up, parent_of
 from lora_bridge.formats.peft import KEY_PREFIX
 from lora_bridge.formats.peft_config import is_targeted, pattern_name, plan_named, targets_module
 from lora_bridge.formats.reading import interpret
-from lora_bridge.formats.serving import obstacle, vllm_expert_leaves, vllm_name
+from lora_bridge.formats.serving import VLLM_MAX_RANK, obstacle, vllm_expert_leaves, vllm_name
 from lora_bridge.spec import FactorPlan, Projection
 
 _SGLANG_FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"}
@@ -96,6 +96,9 @@ def _peft_fault(entry: Entry, file: _File) -> str | None:
 
 def _vllm_fault(entry: Entry, file: _File) -> str | None:
     place, model_type = entry.place, file.config.model_type
+    config = file.adapter.config
+    if not {"r", "lora_alpha", "target_modules"} <= config.keys() or config["r"] > VLLM_MAX_RANK:
+        return f"vLLM needs lora_alpha, target_modules and an r of at most {VLLM_MAX_RANK} in the config"
     name, leaves = vllm_name(place.projection, model_type), vllm_expert_leaves(model_type)
     if entry.layout == "dense":
         return None if entry.module == name else "vLLM has another name for this layer"
@@ -154,5 +157,7 @@ def _remarks(consumer: Format, file: _File) -> Iterator[str]:
         yield "A vLLM that does not read rank_pattern and alpha_pattern would use the wrong scale. 0.35 reads them."
     if consumer == "vllm" and model_type == "gpt_oss" and any(e.place.projection.role == "router" for e in entries):
         yield "On ROCm, vLLM multiplies by gpt-oss's router weight directly, and skips the router's adapter."
+    if interleaves_gate_and_up(model_type) and not file.adapter.notes and any(e.layout == "stacked" for e in entries):
+        yield "Stacked experts are taken to hold all gate rows first. The file cannot show whether they do."
     if consumer == "sglang" and any(e.layout == "stacked" and len(file.adapter.tensors[e.key]) == 1 for e in entries):
         yield "Unless SGLang starts with this adapter, it needs --experts-shared-outer-loras."

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import weakref
 
 import pytest
@@ -139,6 +140,16 @@ def test_the_report_is_what_the_files_show(alpha, warns, tmp_path, capsys):
     assert [float(figure) for figure in re.findall(r"([\d.]+)%", printed)] == pytest.approx(expected, abs=0.06)
     assert ("warning" in printed) == warns
     assert {key for key in before if not torch.equal(before[key], after[key])} == {f"{n}.weight" for n in weights}
+
+
+def test_a_base_that_transformers_cached_merges_offline(tmp_path):
+    model, _ = prepare(tmp_path, "llama")
+    repository, commit = tmp_path / "hub" / "models--org--model", "a" * 40
+    shutil.copytree(tmp_path / "base", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    assert merge(tmp_path, "--base-model", "org/model") == 0
+    assert_same_logits(load(tmp_path / "out"), model)
 
 
 def test_one_shard_is_held_at_a_time(tmp_path, monkeypatch):
