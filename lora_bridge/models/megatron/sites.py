@@ -113,7 +113,7 @@ def _site_in_block(found: _Found, prefix: str, config: Any) -> Site | None:
     is_duplicated = not is_deferred and _is_duplicated(found.module, leaf, found.owners[0].config)
     split: Split = "none" if is_duplicated else naming.SPLITS[leaf]
     if "local_experts" in parent:
-        experts = found.owners[2]
+        experts: Any = found.owners[2]
         attach = partial(wrapping.attach_to_sequential_experts, experts, leaf)
         return _linear_site(found, split, is_deferred, len(experts.local_experts), layout_of, attach)
     num_local_experts = found.module.num_gemms if is_expert else 0

@@ -1,0 +1,129 @@
+"""The factors in megatron-core's distributed checkpoints, described so that they load at any layout.
+
+Each chunk's `sharded_state_dict` is extended, whatever its layers are. A factor is stored under the Hugging Face names
+of its projections, which hold the layer's number: Megatron's own stacking of layers needs a tensor from every one.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from lora_bridge.adapters.adapter import Adapter
+from lora_bridge.adapters.layout import FACTORS, Factor
+
+_KEY_PREFIX = "lora_bridge.v1"
+
+
+class _ShardedStateDict:
+    """Takes the place of one chunk's method."""
+
+    def __init__(self, chunk: Any) -> None:
+        self.chunk, self.original, self.is_base_only = chunk, chunk.sharded_state_dict, False
+
+    def __call__(self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None) -> dict[str, Any]:
+        from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
+
+        entries = self.original(prefix=prefix, sharded_offsets=sharded_offsets, metadata=metadata)
+        for path, adapter in self.chunk.named_modules():
+            for factor in FACTORS if isinstance(adapter, Adapter) else ():
+                entries[f"{prefix}{path}.lora_{factor}"] = (
+                    LocalNonpersistentObject(adapter.factor(factor))
+                    if self.is_base_only
+                    else _describe(adapter, factor, self._data_parallel_rank(adapter, metadata))
+                )
+        return entries
+
+    def _data_parallel_rank(self, adapter: Adapter, metadata: dict | None) -> int:
+        from megatron.core import parallel_state
+
+        groups = getattr(self.chunk, "pg_collection", None)
+        if adapter.layout.layer.experts:
+            return (getattr(groups, "expt_dp", None) or parallel_state.get_expert_data_parallel_group()).rank()
+        group = (metadata or {}).get("dp_cp_group") or getattr(groups, "dp_cp", None)
+        return (group or parallel_state.get_data_parallel_group(with_context_parallel=True)).rank()
+
+
+def unwrapped(chunk: Any) -> Any:
+    """The model inside DDP and the half-precision wrapper."""
+    while isinstance(getattr(chunk, "module", None), nn.Module):
+        chunk = chunk.module
+    return chunk
+
+
+def describe_factors_in_checkpoints(chunks: Sequence[nn.Module]) -> None:
+    for chunk in map(unwrapped, chunks):
+        if hasattr(chunk, "sharded_state_dict"):
+            chunk.sharded_state_dict = _ShardedStateDict(chunk)
+
+
+def is_adapted(chunks: Sequence[nn.Module]) -> bool:
+    """Whether the model has our adapters. A pipeline stage that holds none of them knows too, without asking."""
+    return bool(_extensions(chunks))
+
+
+@contextmanager
+def base_only(chunks: Sequence[nn.Module]) -> Iterator[None]:
+    """For loading a checkpoint of the base model: the factors are neither looked for nor changed."""
+    extensions = _extensions(chunks)
+    before = [extension.is_base_only for extension in extensions]
+    for extension in extensions:
+        extension.is_base_only = True
+    try:
+        yield
+    finally:
+        for extension, was_base_only in zip(extensions, before, strict=True):
+            extension.is_base_only = was_base_only
+
+
+def _extensions(chunks: Sequence[nn.Module]) -> list[_ShardedStateDict]:
+    methods = (getattr(unwrapped(chunk), "sharded_state_dict", None) for chunk in chunks)
+    return [method for method in methods if isinstance(method, _ShardedStateDict)]
+
+
+def _describe(adapter: Adapter, factor: Factor, data_parallel_rank: int) -> Any:
+    """Holds the parameter itself, which is how an optimizer finds the description of its state."""
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+
+    layout, sharding, parameter = adapter.layout, adapter.sharding, adapter.factor(factor)
+    layer, is_shared = layout.layer, layout.is_shared(factor)
+    parent = layout.projections[0].name.rpartition(".")[0]
+    key = f"{_KEY_PREFIX}.{parent}.{'+'.join(p.leaf for p in layout.projections)}.lora_{factor}"
+
+    parts = []  # (axis, this rank's part, number of parts)
+    if layer.experts and not is_shared:
+        held = len(layer.experts)
+        parts.append((0, layer.experts.start // held, layer.projections[0].num_experts // held))
+    if sharding.group is not None and sharding.split == ("in" if factor == "a" else "out"):
+        parts.append((parameter.dim() - (1 if factor == "a" else 2), sharding.group.rank(), sharding.group.size()))
+    replica = 0
+    for group in sharding.replica_groups(factor, is_shared):
+        replica = replica * group.size() + group.rank()
+    replica_id = (0, replica, data_parallel_rank)
+
+    if factor == "b" and layer.projections[0].leaf in ("gate_proj", "gate_up_proj") and len(layer.rows) == 2:
+        return ShardedTensorFactory(key, parameter, partial(_split_gate_and_up, parts), _join_gate_and_up, replica_id)
+    return ShardedTensor.from_rank_offsets(key, parameter, *parts, replica_id=replica_id)
+
+
+def _split_gate_and_up(parts: list, key: str, b: Tensor, replica_id: Any, flattened_range: None) -> dict[str, Any]:
+    """A rank holds its run of the gate's rows, then the same run of up's, so the halves are sharded apart."""
+    from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor
+
+    halves = {
+        name: ShardedTensor.from_rank_offsets(f"{key}.{name}", half, *parts, replica_id=replica_id)
+        for name, half in zip(("gate", "up"), b.detach().chunk(2, -2), strict=True)
+    }
+    # A lenient load drops what the checkpoint lacks, and Megatron fails if that leaves nothing to join.
+    return {**halves, "current": LocalNonpersistentObject(b.detach())}
+
+
+def _join_gate_and_up(loaded: dict[str, Tensor]) -> Tensor:
+    """In place, as Megatron loads plain tensors: some callers never look at the result."""
+    b = loaded["current"]
+    for name, half in zip(("gate", "up"), b.chunk(2, -2), strict=True):
+        if name in loaded:
+            half.copy_(loaded[name])
+    return b
