@@ -106,9 +106,7 @@ def compare_with_peft(base: BaseModel, weights: AdapterWeights, adapter: str) ->
 
 
 def _load(base: BaseModel) -> Any:
-    model = load_model(base.source, torch.device("cpu"))
-    model.use_kernels = False  # newer transformers turn them on unasked, and they may skip adapters
-    return model.float()  # MXFP4 experts arrive as bf16
+    return load_model(base.source, torch.device("cpu")).float()  # MXFP4 experts arrive as bf16
 
 
 @torch.no_grad()
