@@ -5,15 +5,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import torch
-
 from lora_bridge.errors import UserError
+from lora_bridge.models.families import is_megatron
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.training.checkpoints.state import Checkpointer
 from lora_bridge.training.console import StepProgress, say
 from lora_bridge.training.metrics import MetricsLog
 from lora_bridge.training.ranks import Ranks
 from lora_bridge.training.schedule import learning_rate
+from lora_bridge.training.seeding import seed_step
 from lora_bridge.training.signals import StopRequest
 from lora_bridge.training.task import Task
 
@@ -25,7 +25,7 @@ _STABILITY_ADVICE = (
 class TrainingLoop:
     def __init__(self, recipe: Recipe, task: Task, checkpoints: Checkpointer, ranks: Ranks) -> None:
         self.settings, self.task, self.checkpoints, self.ranks = recipe.train, task, checkpoints, ranks
-        self.log = MetricsLog(recipe)
+        self.log, self.on_megatron = MetricsLog(recipe), is_megatron(checkpoints.engine.chunks)
         # The last step that is done, and the last that was not skipped.
         self.step, self.last_good_step = checkpoints.step, checkpoints.last_good_step
 
@@ -50,8 +50,7 @@ class TrainingLoop:
         return 0
 
     def _train(self, step: int) -> dict[str, float]:
-        # Random state is a function of the step, so that a resumed run needs none saved.
-        torch.manual_seed((self.settings.seed * 1_000_003 + step) % 2**64)
+        seed_step(self.settings.seed, step, megatron=self.on_megatron)
         lr, start = learning_rate(self.settings, step), time.perf_counter()
         with self._saving_after_mistakes():
             result = self.task.train_step(step, lr)

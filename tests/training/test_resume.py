@@ -45,7 +45,12 @@ def test_three_steps_and_three_more_equal_six_in_bf16(recipe_file, tmp_path, fam
 
 def test_grpo_resumes_exactly_with_its_reference(recipe_file, uninterrupted, tmp_path):
     initial = shutil.copytree(uninterrupted.folder / "adapter", tmp_path / "initial")
-    settings = (*grpo_overrides(recipe_file, initial), "model.dtype=bfloat16", "lora.dropout=0.1", "grpo.passes=2")
+    settings = (
+        *grpo_overrides(recipe_file, initial),
+        "model.dtype=bfloat16",
+        "lora.dropout=0.1",
+        "grpo.updates_per_rollout=2",
+    )
     whole = Run(recipe_file, tmp_path / "whole", *settings).train()
     halves = Run(recipe_file, tmp_path / "halves", *settings).train("train.steps=3")
     shutil.rmtree(initial)
