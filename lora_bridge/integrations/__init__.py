@@ -1,0 +1,1 @@
+"""Our adapters inside other trainers: Megatron-Bridge, verl and miles."""

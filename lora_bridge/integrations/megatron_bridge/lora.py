@@ -1,0 +1,107 @@
+"""The object that Megatron-Bridge, and every trainer built on it, takes as its PEFT method."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, fields
+from typing import Any, get_args
+
+from megatron.bridge.peft.base import PEFT
+from torch import nn
+
+from lora_bridge.api import adapters_disabled, inject, load_adapter
+from lora_bridge.errors import UserError, did_you_mean
+from lora_bridge.integrations.megatron_bridge.exports import install
+from lora_bridge.integrations.megatron_bridge.stream import Receiver, StreamFormat, set_receiver
+from lora_bridge.models.families import adapters_of, chunks_of
+from lora_bridge.spec import LoraSpec
+from lora_bridge.vendors import install_rocm_fallback
+
+_BRIDGES_NAMES = {
+    "share_expert_adapters": "experts=shared or experts=per_expert",
+    "experts_shared_outer_loras": "experts=shared_outer",
+    "normalize_moe_lora": "expert_rank=top_k",
+}
+
+
+@dataclass
+class LoRA(PEFT):
+    """Use it where Bridge's `LoRA` goes. docs/megatron-bridge.md describes the fields.
+
+    They are read when it is applied to a model, since Bridge's recipes change them after making the object.
+    """
+
+    target_modules: list[str] = field(default_factory=lambda: ["all-linear"])
+    exclude_modules: list[str] = field(default_factory=list)
+    dim: int = 32
+    alpha: float = 32
+    dropout: float = 0.0
+    experts: str = "per_expert"
+    expert_rank: int | str | None = None
+    rslora: bool = False
+    seed: int = 0
+    backend: str = "auto"
+    init_from: str | None = None
+    export_format: str = "bridge"
+
+    def __post_init__(self) -> None:
+        self._spec()  # refuses bad values before a model is built
+
+    def __call__(self, model: Any, training: bool = True) -> Any:
+        """Every rank must call it, before the model is wrapped in DDP. Base weights may load before or after."""
+        spec, chunks = self._spec(), chunks_of(model)
+        if any(parameter.is_meta for chunk in chunks for parameter in chunk.parameters()):
+            raise UserError("The model is on the meta device. Build it with init_model_with_meta_device=False.")
+        install()
+        install_rocm_fallback()
+        inject(chunks, spec)
+        if self.init_from:
+            load_adapter(chunks, self.init_from)
+        set_receiver(chunks, self._receiver())
+        for chunk in chunks:
+            chunk.train(training)
+            if not training:
+                chunk.requires_grad_(False)
+        return model
+
+    def transform(self, module: nn.Module, name: str | None = None, prefix: str | None = None) -> nn.Module:
+        raise UserError("This LoRA adapts a whole model at once, not module by module. Call it: lora(model).")
+
+    def disable_adapter(self, model: Any) -> AbstractContextManager[None]:
+        return adapters_disabled(model)
+
+    def enable_adapter_layers(self, model: Any) -> None:
+        for adapter in adapters_of(model):
+            adapter.enabled = True
+
+    def disable_adapter_layers(self, model: Any) -> None:
+        for adapter in adapters_of(model):
+            adapter.enabled = False
+
+    def _receiver(self) -> Receiver:
+        return Receiver(self.export_format, self.dim, self.alpha)
+
+    def _spec(self) -> LoraSpec:
+        if self.export_format not in (formats := get_args(StreamFormat)):
+            raise UserError(f"export_format must be one of {', '.join(formats)}, not {self.export_format!r}.")
+        shared = ("alpha", "dropout", "experts", "expert_rank", "rslora", "seed", "backend")
+        values = {name: getattr(self, name) for name in shared}
+        return LoraSpec(rank=self.dim, targets=self.target_modules, exclude=self.exclude_modules or (), **values)
+
+
+@dataclass
+class HostedLoRA(LoRA):
+    """For a trainer that knows more about where the adapter goes than the fields say."""
+
+    receiver: Receiver = field(default_factory=Receiver)
+
+    def _receiver(self) -> Receiver:
+        return self.receiver
+
+
+def check_options(options: Mapping[str, Any], where: str, *, set_by_host: Mapping[str, str]) -> None:
+    """Refuses a key that is no field of `LoRA`, or for which the host has a setting of its own."""
+    known = {each.name for each in fields(LoRA) if each.init} - set_by_host.keys()
+    for key in options.keys() - known:
+        instead = {**_BRIDGES_NAMES, **set_by_host}.get(key)
+        advice = f" Use {instead}." if instead else did_you_mean(key, known)
+        raise UserError(f"{where}.{key} is not a setting of lora_bridge.{advice}")

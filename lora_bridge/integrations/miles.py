@@ -1,0 +1,164 @@
+"""`--custom-megatron-init-path lora_bridge.integrations.miles.install` in miles."""
+
+import logging
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig
+
+from lora_bridge.adapters.transfer import gather_objects
+from lora_bridge.errors import UserError
+from lora_bridge.formats.reading import read_adapter
+from lora_bridge.integrations.hooks import intercept
+from lora_bridge.integrations.megatron_bridge.lora import HostedLoRA, check_options
+from lora_bridge.integrations.megatron_bridge.stream import Receiver
+from lora_bridge.models import families
+from lora_bridge.models.megatron.checkpointing import base_only, is_adapted
+from lora_bridge.vendors import install_rocm_fallback
+
+__all__ = ["install"]
+
+_PACKAGE = "miles.backends.megatron_utils"
+_FLAGS = {
+    "dim": "--lora-rank",
+    "alpha": "--lora-alpha",
+    "dropout": "--lora-dropout",
+    "target_modules": "--target-modules",
+    "exclude_modules": "--exclude-modules",
+    "init_from": "--lora-adapter-path",
+    "export_format": "`lora-bridge export` afterwards: miles serves with SGLang",
+}
+_GROUPS = ("attention", "mlp", "experts", "router")
+
+_logger = logging.getLogger(__name__)
+
+
+def install(args: Namespace) -> None:
+    """miles calls this in each trainer process, before it builds the model."""
+    if args.lora_rank <= 0:
+        raise UserError("lora_bridge needs --lora-rank, or miles trains every weight.")
+    if args.megatron_to_hf_mode != "bridge":
+        raise UserError("lora_bridge needs --megatron-to-hf-mode bridge.")
+    if getattr(args, "multi_lora_n_adapters", 0):
+        raise UserError("lora_bridge trains one adapter. Drop --multi-lora-n-adapters.")
+    _lora(args)  # refuses bad settings now
+    intercept(f"{_PACKAGE}.lora_utils:create_lora_instance", ["args"], _create_lora_instance)
+    intercept(f"{_PACKAGE}.checkpoint:_load_checkpoint_megatron", ["ddp_model"], _load_base)
+    intercept(f"{_PACKAGE}.checkpoint:save_lora_checkpoint", ["save_dir", "optimizer"], _save)
+    intercept(f"{_PACKAGE}.checkpoint:load_lora_adapter", ["model", "adapter_path", "optimizer"], _load)
+    install_rocm_fallback()
+
+
+def _create_lora_instance(original: Callable[..., Any], call: dict[str, Any]) -> HostedLoRA:
+    return _lora(call["args"])
+
+
+def _lora(args: Namespace) -> HostedLoRA:
+    options = dict(getattr(args, "lora_bridge", None) or {})  # from the YAML that --custom-config-path names
+    check_options(options, "lora_bridge", set_by_host=_FLAGS)
+    shared_outer = bool(getattr(args, "experts_shared_outer_loras", False))
+    if shared_outer and options.setdefault("experts", "shared_outer") == "per_expert":
+        raise UserError("lora_bridge.experts=per_expert conflicts with --experts-shared-outer-loras. Drop one.")
+    for factor, known in (("A", ("xavier", "kaiming")), ("B", ("zero",))):
+        if (method := getattr(args, f"lora_{factor}_init_method", known[0])) not in known:
+            raise UserError(f"lora_{factor}_init_method={method} is not supported by lora_bridge. Use {known[-1]}.")
+
+    targets = ["all-linear" if name in ("all", "all_linear") else name for name in _listed(args.target_modules)]
+    is_served = not getattr(args, "lora_train_only", False)
+    # miles starts SGLang with the last part of each target as a module's name.
+    leaves = {name.rpartition(".")[2] for name in targets}
+    if is_served and (unnamed := [leaf for leaf in leaves if leaf in _GROUPS or "*" in leaf]):
+        raise UserError(f"miles cannot pass the target {unnamed[0]!r} on to SGLang. Name projections, such as q_proj.")
+    has_gate_and_up = bool(leaves & {"gate_proj", "gate_up_proj", "linear_fc1", "linear_fc1_gate"})
+    receiver = Receiver(
+        "sglang",
+        args.lora_rank,
+        args.lora_alpha,
+        shared_outer=shared_outer,
+        wants_triples=True,
+        # As miles itself loads it.
+        served_config=AutoConfig.from_pretrained(args.hf_checkpoint, trust_remote_code=True) if is_served else None,
+        takes_experts="all-linear" in leaves or (has_gate_and_up and bool(leaves & {"down_proj", "linear_fc2"})),
+    )
+    return HostedLoRA(
+        target_modules=targets,
+        exclude_modules=_listed(getattr(args, "exclude_modules", None)),
+        dim=args.lora_rank,
+        alpha=args.lora_alpha,
+        dropout=args.lora_dropout,
+        receiver=receiver,
+        **options,
+    )
+
+
+def _listed(names: str | list[str] | None) -> list[str]:
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) and names else list(names or ())
+
+
+def _load_base(original: Callable[..., Any], call: dict[str, Any]) -> Any:
+    """miles keeps adapters in files of their own, so a Megatron checkpoint is always one of the base."""
+    with base_only(call["ddp_model"]):
+        return original(**call)
+
+
+def _save(original: Callable[..., Any], call: dict[str, Any]) -> Any:
+    """miles saves a distributed optimizer's `state_dict`, which has neither the moments nor the fp32 weights."""
+    saved = original(**call)
+    if _is_distributed(call["optimizer"]):
+        call["optimizer"].save_parameter_state(str(_optimizer_file(call["save_dir"])))
+        dist.barrier()
+    return saved
+
+
+def _load(original: Callable[..., Any], call: dict[str, Any]) -> tuple[bool, int | None]:
+    """miles would start afresh from a folder that is not its own, and step from stale fp32 weights after any."""
+    model, folder, optimizer = call["model"], call["adapter_path"], call["optimizer"]
+    if not is_adapted(model):  # a critic
+        return original(**call)
+    if all(gather_objects(_holds_this_ranks_factors(Path(folder), model))):
+        result = original(**call)
+    else:
+        _load_weights(model, folder)
+        result = True, None
+        _logger.warning("%s is no checkpoint of this layout: its adapter is loaded, and the optimizer is new.", folder)
+    if optimizer is not None:
+        optimizer.reload_model_params()
+    if result[1] is not None and _is_distributed(optimizer):
+        if not any(gather_objects(_optimizer_file(folder).exists())):
+            raise UserError(
+                f"{folder} has no {_optimizer_file(folder).name}, so its optimizer cannot resume. To start from the "
+                "adapter alone, copy adapter_model.bin and adapter_config.json to a folder and name that."
+            )
+        optimizer.load_parameter_state(str(_optimizer_file(folder)))
+    return result
+
+
+def _load_weights(model: list[Any], folder: str) -> None:
+    sites, plans = families.find_sites(model), families.plans_of(model)
+    weights = read_adapter(folder, sites.projections)
+    # miles saves what it sends to SGLang, with zeros beside a projection that SGLang fuses with others.
+    families.set_weights(model, sites, {name: f for name, f in weights.items() if name in plans or f.b.any()})
+
+
+def _holds_this_ranks_factors(folder: Path, model: list[Any]) -> bool:
+    """False for a PEFT folder, a checkpoint of Bridge's own LoRA, and one from a layout with other shapes."""
+    shard = folder / f"adapter_megatron_rank{dist.get_rank()}.pt"
+    if not shard.is_file() or (folder / f"adapter_megatron_rank{dist.get_world_size()}.pt").exists():
+        return False
+    stored = {name: tensor.shape for name, tensor in torch.load(shard, map_location="cpu", weights_only=True).items()}
+    ours = [(name, p.shape) for chunk in model for name, p in chunk.named_parameters() if ".adapter." in name]
+    # miles stores by name, so the chunks of a virtual pipeline overwrite each other.
+    return len(ours) == len(stored) and dict(ours) == stored
+
+
+def _is_distributed(optimizer: Any) -> bool:
+    return any(hasattr(part, "get_parameter_state_dp_zero") for part in getattr(optimizer, "chained_optimizers", ()))
+
+
+def _optimizer_file(folder: str) -> Path:
+    """Only the first rank of each data-parallel group writes and reads one."""
+    return Path(folder, f"lora_bridge_v1_optimizer_rank{dist.get_rank()}.pt")
