@@ -1,10 +1,15 @@
-"""Runs on the Megatron engine that test_layouts.py compares. Launched with two ranks, and then with four."""
+"""Runs on the Megatron engine that test_layouts.py compares. Forks two ranks and then four, to import once."""
 
+import importlib
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
+from torch.multiprocessing import start_processes
+
+from lora_bridge.rehearsal.runtime import enable_cpu_runtime
 from lora_bridge.training.engine_choice import join_processes
 from lora_bridge.training.session import run_training
 from tests.training.runs import Run, grpo_overrides
@@ -12,14 +17,18 @@ from tests.training.runs import Run, grpo_overrides
 SHARDED = ("parallel.tp=2", "parallel.ep=2")
 
 
-def main(recipe_file, root):
+def run_rank(rank, world_size, recipe_file, root):
+    signal.alarm(600)  # Should the launcher give up, it ends only the parent.
+    os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
+    os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world_size)))
+
     def train(name, *overrides, copy_of=None):
-        if copy_of and os.environ["RANK"] == "0":
+        if copy_of and rank == 0:
             shutil.copytree(root / copy_of, root / name)
         assert run_training(Run(recipe_file, root / name, "engine=megatron").recipe(*overrides), "megatron") == 0
 
     with join_processes("megatron"):
-        if os.environ["WORLD_SIZE"] == "4":
+        if world_size == 4:
             train("dp4", copy_of="half")
             return
         train("whole", *SHARDED)
@@ -34,6 +43,13 @@ def main(recipe_file, root):
             train(f"{task}-whole", *settings)
             train(f"{task}-halves", *settings, "train.steps=3")
             train(f"{task}-halves", *settings)
+
+
+def main(recipe_file, root):
+    enable_cpu_runtime()
+    importlib.import_module("megatron.bridge")
+    for world_size in (2, 4):
+        start_processes(run_rank, (world_size, recipe_file, root), nprocs=world_size, start_method="fork")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,7 @@ pytestmark = pytest.mark.skipif(
 def run_named(recipe_file, tmp_path_factory, cache):
     root = tmp_path_factory.mktemp("layouts")
     Run(recipe_file, root / "from-transformers").train("train.steps=3")
-    for ranks in (2, 4):
-        launch("tests.training.megatron_ranks", recipe_file, root, ranks=ranks, env={"CUDA_VISIBLE_DEVICES": ""})
+    launch("tests.training.megatron_ranks", recipe_file, root, ranks=1, env={"CUDA_VISIBLE_DEVICES": ""})
     shutil.copytree(root / "half", root / "transformers")
     Run(recipe_file, root / "transformers").train()
     return lambda name: Run(recipe_file, root / name)
