@@ -6,6 +6,7 @@ task: grpo
 engine: transformers  # it samples from the weights that it trains; Megatron would need a second copy, or a server
 model:
   path: openai/gpt-oss-20b
+  keep_packed: false  # sampling would unpack the experts again for every token
 lora:
   rank: 32
   alpha: 32

@@ -17,6 +17,8 @@ train:
   batch_size: 4
   micro_batch_size: 32
   lr: 3.0e-4
+  schedule: linear
+  min_lr: 1.0e-4
 grpo:
   group_size: 8
   reward: last_number

@@ -107,3 +107,11 @@ def test_a_gradient_that_is_not_finite_is_reported_and_not_applied(groups):
     poisoned = [[replace(groups[0][0], advantage=math.inf), *groups[0][1:]], *groups[1:]]
     assert not math.isfinite(learn(engine, poisoned, updates_per_rollout=2)["grad_norm"])
     assert worst_error(engine.weights(), before) == 0
+
+
+def test_a_step_that_has_changed_the_adapter_does_not_pass_for_skipped(groups, capsys):
+    engine = tiny_engine("gpt_oss")
+    poisoned = [*groups[:-1], [replace(episode, advantage=math.inf) for episode in groups[-1]]]
+    assert math.isfinite(learn(engine, poisoned, updates_per_rollout=2)["grad_norm"])
+    assert engine.optimizer_state().num_updates == 1
+    assert "update 2 is not finite" in capsys.readouterr().out

@@ -65,8 +65,17 @@ def report_failures(graded: Sequence[Graded], when: str) -> None:
 
 def write_samples(folder: Path, step: int, groups: Sequence[Sequence[Graded]]) -> None:
     """Appends the step's first group, and every answer that could not be graded."""
-    if not is_first_rank():
-        return
+    failure = None
+    try:
+        if is_first_rank():
+            _append_samples(folder, step, groups)
+    except OSError as error:
+        failure = f"Cannot write {folder / SAMPLES_FILE}: {error}. Make room, and run the same command again."
+    if failure := gather_objects(failure)[0]:
+        raise UserError(failure)
+
+
+def _append_samples(folder: Path, step: int, groups: Sequence[Sequence[Graded]]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     # A reward's message may hold a lone surrogate, for which this handler writes a JSON escape.
     with (folder / SAMPLES_FILE).open("a", encoding="utf-8", errors="backslashreplace") as file:

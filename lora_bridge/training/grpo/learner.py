@@ -15,6 +15,7 @@ from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.protocol import Engine, Scoring, TokenScores
 from lora_bridge.recipe.schema import Recipe
+from lora_bridge.training.console import say
 from lora_bridge.training.grpo.losses import Objective, Signal, kl_estimate
 
 
@@ -60,11 +61,18 @@ class Learner:
         unscored = [episode for episode in watched if not self._teaches(episode)]
         old = self._score([*trained, *unscored] if self.needs_old_pass else unscored)
 
-        updates = []
+        updates: list[_Update] = []
         for part in self._mini_batches(groups):
-            updates.append(self._update(part, old, references, lr))
-            if not math.isfinite(updates[-1].grad_norm):
-                break
+            update = self._update(part, old, references, lr)
+            if math.isfinite(update.grad_norm):
+                updates.append(update)
+                continue
+            # The loop takes a norm that is not finite to mean that the whole step changed nothing.
+            if any(earlier.scores for earlier in updates):
+                say(f"warning: The gradient of update {len(updates) + 1} is not finite. The step ends before it.")
+            else:
+                updates.append(update)
+            break
         scores = updates[0].scores | old
         return {
             "loss": fmean(update.loss for update in updates),
