@@ -15,6 +15,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 _Collective = Callable[[Tensor, ProcessGroup], Tensor]
+# Newer torch renames these two, and deprecates the old names.
+_all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 @dataclass(frozen=True)
@@ -77,13 +80,13 @@ def _all_reduce(x: Tensor, group: ProcessGroup) -> Tensor:
 
 def _all_gather(x: Tensor, group: ProcessGroup) -> Tensor:
     whole = x.new_empty(len(x) * group.size(), *x.shape[1:])
-    dist.all_gather_into_tensor(whole, x.contiguous(), group=group)
+    _all_gather_single(whole, x.contiguous(), group=group)
     return whole
 
 
 def _reduce_scatter(x: Tensor, group: ProcessGroup) -> Tensor:
     part = x.new_empty(len(x) // group.size(), *x.shape[1:])
-    dist.reduce_scatter_tensor(part, x.contiguous(), group=group)
+    _reduce_scatter_single(part, x.contiguous(), group=group)
     return part
 
 

@@ -1,5 +1,6 @@
 """Turning a recipe into a task and an engine."""
 
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -95,7 +96,7 @@ def recipe_injector(recipe: Recipe, *, show: bool) -> Injector:
 
 def build_engine(recipe: Recipe, name: EngineName) -> Engine:
     settings, source, inject = engine_settings(recipe), model_source(recipe.model), recipe_injector(recipe, show=True)
-    if not is_first_rank():
+    if not (is_first_rank() and sys.stderr.isatty()):
         transformers_logging.disable_progress_bar()
     if name == "transformers":
         return TransformersEngine(load_model(source, process_state().device), inject, settings)

@@ -41,8 +41,8 @@ def show_adapters(projections: Sequence[Projection], plans: Mapping[str, FactorP
     table.add_column("Adapted", overflow="fold")
     for heading in ("Experts", "Rank", "Scale", "Layers", "Parameters"):
         table.add_column(heading, justify="right")
-    for row, count in layers.items():
-        table.add_row(*row, str(count), f"{parameters[row]:,}")
+    for cells, count in layers.items():
+        table.add_row(*cells, str(count), f"{parameters[cells]:,}")
     if is_first_rank():
         console = Console()
         console.print(table) if console.is_terminal else Console(width=120).print(table)

@@ -1,6 +1,8 @@
 """Which engine a recipe runs on, and the joining of its processes."""
 
+import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
@@ -54,6 +56,7 @@ def choose_engine(recipe: Recipe, *, rehearse: bool) -> EngineName:
 def join_processes(engine: EngineName) -> Iterator[None]:
     if engine == "megatron":
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron orders its overlapped collectives by this
+        _quieten_megatron()
     device = process_state().device
     if engine == "megatron":
         if device.type == "cpu":
@@ -66,6 +69,17 @@ def join_processes(engine: EngineName) -> Iterator[None]:
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
+
+
+def _quieten_megatron() -> None:
+    """Every rank would print pages of set-up notes, and deprecations that only Megatron's developers can act on."""
+    warnings.filterwarnings(
+        "ignore", message="(?is).*(deprecated|experimental)", module=r"megatron\.|torch\.distributed"
+    )
+    logging.getLogger("megatron").setLevel(logging.WARNING)
+    noisy = ("megatron.core.models.gpt.gpt_model", "megatron.core.distributed.distributed_data_parallel")
+    for name in (*noisy, "torch.utils.cpp_extension"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
 
 
 def _pick(recipe: Recipe, config: Any, megatron: MegatronSettings, rehearse: bool) -> tuple[EngineName, str]:

@@ -73,7 +73,8 @@ def _miniature_recipe(recipe: Recipe, folder: Path) -> Recipe:
     values["lora"] |= {"dropout": 0.0, "init_from": None}
     if not _has_local_data(recipe):
         values["data"] = {"path": "generated:mixed"}
-    values["data"] |= {"max_length": _MAX_LENGTH, "too_long": "skip", "chat_template": None}
+    too_long = "truncate" if recipe.task == "sft" else "skip"
+    values["data"] |= {"max_length": _MAX_LENGTH, "too_long": too_long, "chat_template": None}
     values["data"] |= {"eval_path": None, "eval_split": None, "eval_rows": None}
     micro_batch_size = min(recipe.train.micro_batch_size, 2)
     batch_size = min(recipe.train.batch_size, 2 * micro_batch_size * world_size())
@@ -83,7 +84,7 @@ def _miniature_recipe(recipe: Recipe, folder: Path) -> Recipe:
         # A random model earns no real reward, and no server knows the miniature.
         values["grpo"] |= {"reward": "checksum", "group_size": min(recipe.grpo.group_size, 4), "mask_truncated": False}
         values["rollout"] |= {"backend": "local", "url": None, "max_new_tokens": min(recipe.rollout.max_new_tokens, 12)}
-        values["train"] |= {"batch_size": max(min(batch_size, 4), recipe.grpo.mini_batches)}
+        values["train"] |= {"batch_size": max(min(batch_size, 4), recipe.grpo.mini_batches or recipe.grpo.updates_per_rollout)}
     return Recipe.model_validate(values)
 
 

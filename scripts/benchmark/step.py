@@ -42,8 +42,8 @@ class _Work:
 
 def cases(options: Options) -> Iterator[Case]:
     granite = _Work(GRANITE, rank=16, length=256, micro_batch_size=2)
-    contestants = {"ours": _ours, "peft": partial(_stock, True), "frozen": partial(_stock, False)}
-    yield Case("step Granite 2x256 rank=16", {name: partial(run, granite) for name, run in contestants.items()}, 512)
+    stock = {"peft": partial(_stock, True, granite), "frozen": partial(_stock, False, granite)}
+    yield Case("step Granite 2x256 rank=16", {"ours": partial(_ours, granite), **stock}, 512)
     if options.device.type == "cuda":
         work = partial(_Work, GPT_OSS, rank=32, length=2048)
         large = {

@@ -46,7 +46,8 @@ class TransformersEngine:
 
     def __init__(self, model: Any, inject: Injector, settings: EngineSettings, *, alone: bool = False) -> None:
         self.model, self.settings = model, settings
-        self.rank, self.num_ranks = (0, 1) if alone else (process_state().process_index, process_state().num_processes)
+        self.rank: int = 0 if alone else process_state().process_index
+        self.num_ranks: int = 1 if alone else process_state().num_processes
         self.chunks: list[nn.Module] = [model]
         self.device = model.device
         prepare_model(model.eval())
