@@ -3,6 +3,7 @@
 import logging
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -114,6 +115,7 @@ def _save(original: Callable[..., Any], call: dict[str, Any]) -> Any:
     return saved
 
 
+@torch.no_grad()
 def _load(original: Callable[..., Any], call: dict[str, Any]) -> tuple[bool, int | None]:
     """miles would start afresh from a folder that is not its own, and step from stale fp32 weights after any."""
     model, folder, optimizer = call["model"], call["adapter_path"], call["optimizer"]
@@ -138,10 +140,16 @@ def _load(original: Callable[..., Any], call: dict[str, Any]) -> tuple[bool, int
 
 
 def _load_weights(model: list[Any], folder: str) -> None:
-    sites, plans = families.find_sites(model), families.plans_of(model)
-    weights = read_adapter(folder, sites.projections)
-    # miles saves what it sends to SGLang, with zeros beside a projection that SGLang fuses with others.
-    families.set_weights(model, sites, {name: f for name, f in weights.items() if name in plans or f.b.any()})
+    """miles saves what it sends to SGLang, where zeros fill out the rank and the fused layers. They are dropped."""
+    sites, plans, weights = families.find_sites(model), families.plans_of(model), {}
+    for name, factors in read_adapter(folder, sites.projections).items():
+        rank = plans[name].rank if name in plans else 0
+        if factors.plan.rank <= rank or factors.b[..., rank:].any():
+            weights[name] = factors
+        elif rank:
+            plan = replace(factors.plan, rank=rank)
+            weights[name] = replace(factors, plan=plan, a=factors.a[..., :rank, :], b=factors.b[..., :rank])
+    families.set_weights(model, sites, weights)
 
 
 def _holds_this_ranks_factors(folder: Path, model: list[Any]) -> bool:

@@ -24,7 +24,7 @@ _MODEL_BRIDGE = "megatron.bridge.models.conversion.model_bridge:MegatronModelBri
 def install() -> None:
     """Makes Bridge's exports know our adapters. Applying a `LoRA` calls it; after a plain `inject`, call it once."""
     intercept(f"{_AUTO_BRIDGE}.export_adapter_weights", ["model", "cpu"], _export_adapter_weights)
-    intercept(f"{_AUTO_BRIDGE}.export_hf_weights", ["model"], _export_hf_weights)
+    intercept(f"{_AUTO_BRIDGE}.export_hf_weights", ["model", "conversion_tasks"], _export_hf_weights)
     intercept(f"{_AUTO_BRIDGE}.save_hf_adapter", ["model", "path", "base_model_name_or_path"], _save_hf_adapter)
     # `export_hf_weights`, `save_hf_weights` and `save_hf_pretrained` all draw on this stream.
     streamed = ["megatron_model", "hf_pretrained", "merge_adapter_weights"]
@@ -58,11 +58,26 @@ def _export_adapter_weights(original: Callable[..., Any], call: dict[str, Any]) 
 
 
 def _export_hf_weights(original: Callable[..., Any], call: dict[str, Any]) -> Any:
-    """miles' fork of Bridge adds Megatron's name to each pair. Bridge 0.8 can be asked for it."""
-    is_unnamed = len(model_bridge.HFWeightTuple._fields) == 2 and call.get("with_megatron_names") is False
+    """miles' fork of Bridge adds Megatron's name to each pair. On Bridge itself, it is that of the task in hand."""
+    is_unnamed = len(model_bridge.HFWeightTuple._fields) == 2 and not call.get("with_megatron_names")
     if not (is_unnamed and receiver_of(chunks_of(call["model"])).wants_triples):
         return original(**call)
-    return ((key, tensor, names[0]) for key, tensor, names in original(**call | {"with_megatron_names": True}))
+    tasks = _WatchedTasks(call["conversion_tasks"] or call["self"].get_conversion_tasks(call["model"]))
+    return ((key, tensor, tasks.current.param_name) for key, tensor in original(**call | {"conversion_tasks": tasks}))
+
+
+class _WatchedTasks:
+    def __init__(self, tasks: Any) -> None:
+        self.tasks = tasks
+        self.current: Any = None
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def __iter__(self) -> Iterator[Any]:
+        for task in self.tasks:
+            self.current = task
+            yield task
 
 
 def _stream_weights(original: Callable[..., Any], call: dict[str, Any]) -> Any:

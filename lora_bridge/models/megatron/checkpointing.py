@@ -112,8 +112,9 @@ def _split_gate_and_up(parts: list, key: str, b: Tensor, replica_id: Any, flatte
     """A rank holds its run of the gate's rows, then the same run of up's, so the halves are sharded apart."""
     from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor
 
+    # Contiguous, since a parallel load broadcasts straight into them.
     halves = {
-        name: ShardedTensor.from_rank_offsets(f"{key}.{name}", half, *parts, replica_id=replica_id)
+        name: ShardedTensor.from_rank_offsets(f"{key}.{name}", half.contiguous(), *parts, replica_id=replica_id)
         for name, half in zip(("gate", "up"), b.detach().chunk(2, -2), strict=True)
     }
     # A lenient load drops what the checkpoint lacks, and Megatron fails if that leaves nothing to join.

@@ -1,0 +1,183 @@
+"""Run on two ranks: a LoRA run in miles at TP2 + EP2, with its real functions if a checkout is named."""
+
+import os
+from argparse import Namespace
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+import torch
+from megatron.core import dist_checkpointing
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.transformer.enums import AttnBackend
+from megatron.core.utils import get_model_config
+
+from lora_bridge import LoraSpec
+from lora_bridge.integrations.miles import install
+from lora_bridge.models.megatron.checkpointing import unwrapped
+from tests.integrations import oracle, trainer
+from tests.integrations.bridge_checks import ALPHA, RANK, save_sharded, step_error, train_alone
+from tests.integrations.trainer import forward, refusal, train
+from tests.tiny_models import VOCABULARY, randomise_b, relative_error, tiny_model
+
+miles = import_module(
+    f"tests.integrations.miles_{'real' if os.environ.get('LORA_BRIDGE_MILES_CHECKOUT') else 'replay'}"
+)
+miles.register()
+
+
+def arguments(folder, family, **changes):
+    """What miles' parser leaves, as far as its LoRA functions read it."""
+    path = trainer.base_folder(folder, family)
+    unset = "exclude_modules lora_adapter_path q_lora_rank virtual_pipeline_model_parallel_size recompute_modules"
+    off = "bf16 fp16 offload_train load_main_params_from_ckpt gradient_accumulation_fusion distribute_saved_activations"
+    values = dict.fromkeys(unset.split()) | dict.fromkeys(off.split(), False)
+    values |= {f"{kind}_parallel_size": 2 for kind in ("tensor_model", "expert_model")}
+    values |= {f"{kind}_parallel_size": 1 for kind in ("pipeline_model", "expert_tensor", "context")}
+    values |= {
+        "hf_checkpoint": path,
+        "load": path,
+        "save": str(Path(folder, f"miles-{family}")),
+        "megatron_to_hf_mode": "bridge",
+        "lora_rank": RANK,
+        "lora_alpha": ALPHA,
+        "lora_dropout": 0.0,
+        "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
+        "sequence_parallel": True,
+        "recompute_granularity": "full",
+        "recompute_method": "uniform",
+        "recompute_num_layers": 1,
+        "attention_backend": AttnBackend.auto,
+        "optimizer": "adam",
+        "accumulate_allreduce_grads_in_fp32": True,
+        "update_weight_buffer_size": 4096,
+        "vocab_size": VOCABULARY,
+    }
+    return Namespace(**values | changes)
+
+
+def start(args):
+    """In miles' order: the plugin, the model, the optimizer, and then the weights."""
+    install(args)
+    model = miles.build(args, torch.bfloat16 if args.bf16 else torch.float32)
+    optimizer = trainer.optimizer_for(model)
+
+    def finalize(*args, **kwargs):
+        miles.reduce_marked_lora_grads(args[0])
+        finalize_model_grads(*args, **kwargs)
+
+    get_model_config(model[0]).finalize_model_grads_func = finalize
+    return model, optimizer, miles.load(args, model, optimizer)
+
+
+def whole_run(folder, family, spec, **flags):
+    args = arguments(folder, family, **flags)
+    model, optimizer, _ = start(args)
+    weights = miles.weight_swapper(args, model)
+    weights.backup("ref")
+    randomise_b(model)
+    expected = train_alone(family, LoraSpec(rank=RANK, alpha=ALPHA, **spec), range(6))
+    errors = {"three steps": step_error(train(model, optimizer, range(3)), expected[:3])}
+    trained, base = forward(model), oracle.token_losses(tiny_model(family))
+    weights.backup("actor")
+    weights.restore("ref")
+    errors["reference"] = relative_error(forward(model), base)
+    weights.restore("actor")
+
+    tensors = miles.stream(args, model, "lora")
+    served = oracle.from_adapter_stream(family, tensors, "sglang", RANK, ALPHA)
+    errors["adapter sync"] = relative_error(oracle.token_losses(served), trained)
+    copies = len(tensors["model.layers.0.mlp.experts.gate_up_proj.lora_A.weight"])
+    errors["copies of the outer factor"] = float(copies != (1 if flags.get("experts_shared_outer_loras") else 4))
+    unmerged = oracle.from_checkpoint_tensors(family, miles.stream(args, model, "base"))
+    errors["base sync"] = relative_error(oracle.token_losses(unmerged), base)
+
+    miles.save(args, 3, model, optimizer)
+    flags["lora_adapter_path"] = str(Path(args.save, "iter_0000003", "adapter"))
+    model, optimizer, iteration = start(arguments(folder, family, **flags))
+    errors["iteration"] = abs(iteration - 3)
+    errors["steps after resuming"] = step_error(train(model, optimizer, range(3, 6)), expected[3:])
+    model, _, _ = start(arguments(folder, family, **flags, tensor_model_parallel_size=1, sequence_parallel=False))
+    errors["adapter_model.bin at another layout"] = relative_error(forward(model), trained)
+    return {"errors": errors, "effects": {"adapter": relative_error(trained, base)}}
+
+
+def in_bfloat16(folder):
+    """The optimizer steps fp32 copies of the factors, which a resumed run needs too."""
+    flags = {"bf16": True, "save": str(Path(folder, "miles-bfloat16"))}
+    model, optimizer, _ = start(args := arguments(folder, "qwen3_moe", **flags))
+    before = forward(model)
+    train(model, optimizer, range(3))
+    miles.save(args, 3, model, optimizer)
+    trained, expected = forward(model), train(model, optimizer, range(3, 6))
+    flags["lora_adapter_path"] = str(Path(args.save, "iter_0000003", "adapter"))
+    model, optimizer, _ = start(arguments(folder, "qwen3_moe", **flags))
+    errors = {"steps after resuming": step_error(train(model, optimizer, range(3, 6)), expected)}
+
+    model, optimizer, _ = start(
+        arguments(folder, "qwen3_moe", **flags, tensor_model_parallel_size=1, sequence_parallel=False)
+    )
+    loaded = forward(model)
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
+    train(model, optimizer, [0])
+    errors["a step of size 0 after loading weights alone"] = relative_error(forward(model), loaded)
+    return {"errors": errors, "effects": {"adapter": relative_error(trained, before)}}
+
+
+def megatron_base(folder):
+    """`--load` names a Megatron checkpoint. Megatron-LM's loader needs all its flags, so its core stands in for it."""
+    path = Path(folder, "miles-base")
+    _, plain = trainer.build(trainer.base_folder(folder, "qwen3"), None)
+    save_sharded(unwrapped(plain[0]).sharded_state_dict(), path)
+    (path / "latest_checkpointed_iteration.txt").touch()
+
+    def load(ddp_model, **_):
+        chunk = unwrapped(ddp_model[0])
+        chunk.load_state_dict(dist_checkpointing.load(chunk.sharded_state_dict(), str(path)))
+        return 0, 0
+
+    with mock.patch.object(
+        import_module("miles.backends.megatron_utils.checkpoint"), "_load_checkpoint_megatron", load
+    ):
+        model, _, _ = start(arguments(folder, "qwen3", load=str(path), expert_model_parallel_size=1))
+    return {"errors": {"base": relative_error(forward(model), oracle.token_losses(tiny_model("qwen3")))}}
+
+
+def settings(folder):
+    def refused(**flags):
+        return refusal(lambda: start(arguments(folder, "qwen3_moe", **flags)))
+
+    refusals = {
+        "--lora-rank": refused(lora_rank=0),
+        "--megatron-to-hf-mode bridge": refused(megatron_to_hf_mode="raw"),
+        "--multi-lora-n-adapters": refused(multi_lora_n_adapters=2),
+        "Use --lora-alpha": refused(lora_bridge={"alpha": 1}),
+        "conflicts": refused(lora_bridge={"experts": "per_expert"}, experts_shared_outer_loras=True),
+        "on to SGLang": refused(target_modules=["attention"]),
+        "are all targets": refused(target_modules=["down_proj"]),
+        "nowhere": refused(lora_adapter_path=str(Path(folder, "nowhere"))),
+    }
+    lora_utils = import_module("miles.backends.megatron_utils.lora_utils")
+    with mock.patch.object(lora_utils, "create_lora_instance", new=abs):
+        refusals["has moved"] = refused()
+    with mock.patch("lora_bridge.integrations.miles.install_rocm_fallback") as fallback:
+        install(arguments(folder, "qwen3_moe"))
+    return {"errors": {"ROCm fallback": float(not fallback.called)}, "refusals": refusals}
+
+
+CHECKS = {
+    "miles-gpt_oss-shared_outer": lambda folder: whole_run(
+        folder, "gpt_oss", {"experts": "shared_outer"}, experts_shared_outer_loras=True
+    ),
+    "miles-qwen3_moe": lambda folder: whole_run(
+        folder,
+        "qwen3_moe",
+        {"targets": ["q_proj", "experts"], "expert_rank": "top_k"},
+        target_modules=["q_proj", "*.mlp.experts.linear_fc1", "linear_fc2"],
+        lora_bridge={"expert_rank": "top_k"},
+    ),
+    "miles-bfloat16": in_bfloat16,
+    "miles-megatron_base": megatron_base,
+    "miles-settings": settings,
+}

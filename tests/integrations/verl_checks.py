@@ -1,0 +1,176 @@
+"""Run on two ranks by scripts/check_hosts.py: verl's own actor worker at TP2 + EP2, without Ray or a rollout engine."""
+
+import re
+import shlex
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing
+
+from lora_bridge import LoraSpec
+from lora_bridge.adapters.transfer import gather_objects
+from lora_bridge.engines.megatron.loading import start_parallel_state
+from lora_bridge.engines.megatron.settings import MegatronSettings
+from lora_bridge.models.families import get_weights
+from lora_bridge.models.megatron.checkpointing import unwrapped
+from lora_bridge.rehearsal.miniature import byte_tokenizer
+from tests.integrations import oracle, trainer, verl_on_cpu
+from tests.integrations.bridge_checks import ALPHA, RANK, step_error, train_alone
+from tests.launch import ROOT
+from tests.tiny_models import randomise_b, relative_error, tiny_model, worst_error
+
+# isort: split
+from verl.utils import tensordict_utils
+from verl.utils.megatron_utils import load_megatron_model_to_gpu, offload_megatron_model_to_cpu
+from verl.workers.engine_workers import ActorRolloutRefWorker
+from verl.workers.utils.losses import sft_loss
+
+SETTINGS = [
+    "model.lora.type=lora_bridge",
+    f"model.lora.rank={RANK}",
+    f"model.lora.alpha={ALPHA}",
+    "actor.megatron.tensor_model_parallel_size=2",
+    "actor.megatron.expert_model_parallel_size=2",
+    "actor.megatron.expert_tensor_parallel_size=1",
+    "actor.megatron.override_transformer_config.attention_backend=auto",  # one process can have only one
+    "actor.ppo_micro_batch_size_per_gpu=2",
+    "rollout.log_prob_micro_batch_size_per_gpu=2",
+    f"actor.optim.lr={trainer.LR}",
+    f"actor.optim.clip_grad={trainer.MAX_NORM}",
+    "actor.optim.weight_decay=0",
+    "actor.optim.total_training_steps=10",
+    f"+actor.optim.override_optimizer_config.adam_eps={trainer.EPS}",
+]
+
+
+def start_worker(folder, family, *overrides, dtype=torch.float32):
+    path = trainer.base_folder(folder, family)
+    if dist.get_rank() == 0:
+        byte_tokenizer().save_pretrained(path)
+    dist.barrier()
+    overrides = [re.sub(r"^\+*", r"\g<0>actor_rollout_ref.", o) for o in (f"model.path={path}", *SETTINGS, *overrides)]
+    config = verl_on_cpu.configuration(["model_engine=megatron", *overrides])
+    start_parallel_state(MegatronSettings(tp=2, ep=2))  # verl seeds Megatron only where it finds an accelerator
+    worker = ActorRolloutRefWorker(config.actor_rollout_ref, role="actor")
+    with trainer.providers_for_cpu(dtype), verl_on_cpu.in_float32() if dtype == torch.float32 else nullcontext():
+        worker.init_model()
+    worker.set_loss_fn(partial(sft_loss, config=None))
+    return worker
+
+
+def batch(step, **flags):
+    ids = oracle.tokens(step)
+    mask, positions = torch.ones_like(ids), torch.arange(ids.shape[1]).expand_as(ids)
+    mask[:, 0] = 0
+    rows = {"input_ids": ids, "loss_mask": mask, "position_ids": positions}
+    tensors = {key: torch.nested.as_nested_tensor(list(value), layout=torch.jagged) for key, value in rows.items()}
+    return tensordict_utils.get_tensordict(tensors, {"temperature": 1.0, **flags})
+
+
+def token_losses(worker, **flags):
+    output = worker.compute_log_prob(batch(99, compute_loss=False, **flags))
+    rows = None if output is None else [row[:-1].tolist() for row in output["log_probs"].unbind()]
+    return -torch.tensor(gather_objects(rows)[0])
+
+
+def train(worker, steps):
+    outputs = [worker.actor.train_batch(batch(step, update_lr_scheduler=True)) for step in steps]
+    metrics = [tensordict_utils.get(output, "metrics") for output in outputs if output is not None]
+    return torch.tensor(gather_objects([[each["loss"], each["grad_norm"]] for each in metrics])[0])
+
+
+def sync(worker, *, base_sync_done):
+    """As `update_weights` does, starting from offloaded parameters."""
+    with verl_on_cpu.without_pinning():
+        offload_megatron_model_to_cpu(worker.actor.engine.module)
+    assert all(p.untyped_storage().size() == 0 for p in worker.actor.engine.module[0].parameters() if p.requires_grad)
+    tensors, config = worker.actor.engine.get_per_tensor_param(base_sync_done=base_sync_done)
+    tensors = {name: tensor.clone() for name, tensor in tensors}
+    load_megatron_model_to_gpu(worker.actor.engine.module)
+    return tensors, config
+
+
+def whole_run(folder, family, server, experts):
+    settings = [f"rollout.name={server}", f"+model.lora.experts={experts}", "+model.lora.expert_rank=2"]
+    worker, path = start_worker(folder, family, *settings), Path(folder, f"verl-{family}-{server}")
+    randomise_b(worker.actor.engine.module)
+    expected = train_alone(family, LoraSpec(rank=RANK, alpha=ALPHA, experts=experts, expert_rank=2), range(6))
+    errors = {"three steps": step_error(train(worker, range(3)), expected[:3])}
+    trained, base = token_losses(worker), oracle.token_losses(tiny_model(family))
+    errors["reference"] = relative_error(token_losses(worker, no_lora_adapter=True), base)
+
+    tensors, config = sync(worker, base_sync_done=True)
+    served = oracle.from_adapter_stream(family, tensors, server, config["r"], config["lora_alpha"])
+    errors["adapter sync"] = relative_error(oracle.token_losses(served), trained)
+    unmerged = oracle.from_checkpoint_tensors(family, sync(worker, base_sync_done=False)[0])
+    errors["base sync"] = relative_error(oracle.token_losses(unmerged), base)
+
+    worker.save_checkpoint(str(path), global_step=3)
+    saved = oracle.from_peft_folder(family, path / "model" / "huggingface" / "adapter")
+    errors["saved adapter in PEFT"] = relative_error(oracle.token_losses(saved), trained)
+    errors["steps after offloading"] = step_error(train(worker, range(3, 6)), expected[3:])
+
+    resumed = start_worker(folder, family, *settings, "model.lora.merge=True")
+    with torch.no_grad():  # megatron-core 0.18 forgets this, which matters only for fp32 parameters
+        resumed.load_checkpoint(str(path))
+    merged = oracle.from_checkpoint_tensors(family, sync(resumed, base_sync_done=True)[0])
+    errors["merged sync after resuming"] = relative_error(oracle.token_losses(merged), trained)
+    errors["steps after resuming"] = step_error(train(resumed, range(3, 6)), expected[3:])
+    return {"errors": errors, "effects": {"adapter": relative_error(trained, base)}}
+
+
+def in_bfloat16(folder):
+    """verl's own precision, with the base from a Megatron checkpoint, and `lora.adapter_path`."""
+    start = partial(start_worker, folder, "qwen3_moe", "rollout.name=vllm", dtype=torch.bfloat16)
+    base, path = Path(folder, "verl-base"), Path(folder, "verl-bfloat16")
+    base.mkdir(exist_ok=True)
+    _, plain = trainer.build(trainer.base_folder(folder, "qwen3_moe"), None, dtype=torch.bfloat16)
+    dist_checkpointing.save(unwrapped(plain[0]).sharded_state_dict(), str(base))
+    worker = start("actor.megatron.use_dist_checkpointing=True", f"actor.megatron.dist_checkpointing_path={base}")
+    before = token_losses(worker)
+    train(worker, range(3))
+    worker.save_checkpoint(str(path), global_step=3)
+    saved, trained = get_weights(worker.actor.engine.module), token_losses(worker)
+    warm = start(f"model.lora.adapter_path={path / 'model' / 'dist_ckpt'}")
+    errors = {"adapter_path": worst_error(get_weights(warm.actor.engine.module), saved)}
+    errors["same base"] = relative_error(token_losses(warm, no_lora_adapter=True), before)
+    warm.load_checkpoint(str(path))
+    errors["steps after resuming"] = step_error(train(warm, range(3, 6)), train(worker, range(3, 6)))
+    return {"errors": errors, "effects": {"adapter": relative_error(trained, before)}}
+
+
+def settings(folder):
+    def refusal(*overrides):
+        return trainer.refusal(lambda: start_worker(folder, "qwen3_moe", "rollout.name=sglang", *overrides))
+
+    refusals = {
+        "trains every weight": refusal("model.lora.rank=0"),
+        "Did you mean 'expert_rank'": refusal("+model.lora.expert_rnk=2"),
+        "experts=shared_outer": refusal("+model.lora.experts_shared_outer_loras=True"),
+        "lora_B_init_method": refusal("model.lora.lora_B_init_method=xavier"),
+        "merge=True": refusal("rollout.name=trtllm"),
+        "does not adapt routers": refusal("model.lora.target_modules=[router]"),
+        "started for rank 3": refusal("+model.lora.expert_rank=4"),
+    }
+    theirs = start_worker(
+        folder, "qwen3_moe", "rollout.name=vllm", "model.lora.type=lora", "model.lora.rank=4"
+    ).actor.engine.peft_cls
+    commands = re.findall(r"main_ppo(.*?)```", (ROOT / "docs" / "verl.md").read_text(), re.DOTALL)
+    documented = [verl_on_cpu.configuration(shlex.split(command.replace("\\\n", ""))) for command in commands]
+    errors = {
+        "another type is Bridge's": float(not type(theirs).__module__.startswith("megatron.bridge.")),
+        "documented commands": float([c.actor_rollout_ref.model.lora.type for c in documented] != ["lora_bridge"] * 2),
+    }
+    return {"errors": errors, "refusals": refusals}
+
+
+CHECKS = {
+    "verl-gpt_oss-vllm": lambda folder: whole_run(folder, "gpt_oss", "vllm", "per_expert"),
+    "verl-gpt_oss-sglang": lambda folder: whole_run(folder, "gpt_oss", "sglang", "shared_outer"),
+    "verl-qwen3_moe-vllm": lambda folder: whole_run(folder, "qwen3_moe", "vllm", "per_expert"),
+    "verl-bfloat16": in_bfloat16,
+    "verl-settings": settings,
+}
