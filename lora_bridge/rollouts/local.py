@@ -87,12 +87,12 @@ class LocalSampler:
             hidden_LH, routes_LYK = self._forward(tokens_L, cache.advance(), cache, decoding)
             logits_LV = self._logits(hidden_LH)
             if routes_LYK is not None:
-                for row, route_YK in zip(live_L, routes_LYK, strict=True):
+                for row, route_YK in zip(live_L.tolist(), routes_LYK, strict=True):
                     routes[row].append(route_YK[None])
 
         groups: list[list[Completion]] = [[] for _ in requests]
-        for row, group in enumerate(np.repeat(np.arange(len(requests)), sizes)):
-            tokens, logprobs = (values[row, : lengths_B[row]].copy() for values in (tokens_BT, logprobs_BT))
+        for row, group in enumerate(np.repeat(np.arange(len(requests)), sizes).tolist()):
+            tokens, logprobs = tokens_BT[row, : lengths_B[row]].copy(), logprobs_BT[row, : lengths_B[row]].copy()
             route = np.concatenate([prompt_routes[group], *routes[row]]) if decoding.record_routes else None
             groups[group].append(Completion(tokens, logprobs, int(tokens[-1]) not in decoding.stop_token_ids, route))
         return groups

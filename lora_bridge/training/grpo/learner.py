@@ -91,7 +91,7 @@ class Learner:
         """The unmasked episodes of each update. A group is never split."""
         num_updates = self.settings.updates_per_rollout
         parts = np.array_split(np.arange(len(groups)), self.settings.mini_batches or num_updates)
-        batches = [[episode for index in part for episode in groups[index] if not episode.is_masked] for part in parts]
+        batches = [[e for index in part.tolist() for e in groups[index] if not e.is_masked] for part in parts]
         return batches * (num_updates // len(batches))
 
     def _update(self, episodes: list[Episode], old: _Scores, references: _Scores, lr: float) -> _Update:
