@@ -11,14 +11,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from lora_bridge.adapters.mxfp4 import Mxfp4Stack
 from lora_bridge.errors import UserError
 from lora_bridge.formats.files import read_json
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 FLOAT_BYTES = {"F64": 8, "F32": 4, "BF16": 2, "F16": 2}
-
-_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 @dataclass(frozen=True)
@@ -107,12 +106,10 @@ class Checkpoint:
 
 
 def _dequantised(blocks: Tensor, scales_EOG: Tensor) -> Tensor:
-    """[E, I, O], exactly: each byte is two 4-bit floats, low half first, and each group has a power of two."""
-    values = torch.tensor([*_FP4_MAGNITUDES, *(-value for value in _FP4_MAGNITUDES)])
-    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], 1)  # a row for each byte
-    experts, outputs, groups = scales_EOG.shape
-    weight_EIO = torch.empty(experts, groups * 32, outputs, dtype=torch.bfloat16)
-    for weight_IO, bytes_of_expert, scales_OG in zip(weight_EIO, blocks, scales_EOG, strict=True):
-        grouped = pairs[bytes_of_expert.int()].flatten(2)
-        weight_IO.copy_(torch.ldexp(grouped, scales_OG.int()[..., None] - 127).flatten(1).T)
+    """[E, I, O], exactly. One expert at a time, since the look-up's indices are larger than its result."""
+    stack = Mxfp4Stack(blocks, scales_EOG, torch.bfloat16)
+    experts, outputs, inputs = stack.shape
+    weight_EIO = torch.empty(experts, inputs, outputs, dtype=torch.bfloat16)
+    for expert, weight_IO in enumerate(weight_EIO):
+        weight_IO.copy_(stack.unpack(slice(expert, expert + 1), torch.bfloat16)[0].T)
     return weight_EIO

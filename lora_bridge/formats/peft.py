@@ -7,7 +7,7 @@ Shapes: E experts, R rank, I input features, O output features.
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +28,18 @@ _PEFT_VERSION = "0.19.1"
 _REWRITTEN_LEAVES = ("gate_proj", "up_proj", "down_proj", "gate", "w1", "w2", "w3")
 
 
-def write_peft(weights: AdapterWeights, folder: Path, base_model: str | None, *, moe_model: bool = False) -> None:
+def write_peft(
+    weights: AdapterWeights,
+    folder: Path,
+    base_model: str | None,
+    *,
+    moe_model: bool = False,
+    revision: str | None = None,
+) -> None:
     """`moe_model` matters only if the adapter does not show it, as when it has an MoE model's dense layers alone."""
     adapter = peft_adapter(weights, base_model, moe_model=moe_model)
+    if revision is not None:
+        adapter = replace(adapter, config=adapter.config | {"revision": revision})
     with staged_folder(folder) as staging:
         write_files(adapter, staging)
 

@@ -84,7 +84,9 @@ def _miniature_recipe(recipe: Recipe, folder: Path) -> Recipe:
         # A random model earns no real reward, and no server knows the miniature.
         values["grpo"] |= {"reward": "checksum", "group_size": min(recipe.grpo.group_size, 4), "mask_truncated": False}
         values["rollout"] |= {"backend": "local", "url": None, "max_new_tokens": min(recipe.rollout.max_new_tokens, 12)}
-        values["train"] |= {"batch_size": max(min(batch_size, 4), recipe.grpo.mini_batches or recipe.grpo.updates_per_rollout)}
+        values["train"] |= {
+            "batch_size": max(min(batch_size, 4), recipe.grpo.mini_batches or recipe.grpo.updates_per_rollout)
+        }
     return Recipe.model_validate(values)
 
 

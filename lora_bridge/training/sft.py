@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any
 
+from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.data.order import batch_indices
 from lora_bridge.data.sft import load_sft_data
 from lora_bridge.engines.protocol import Engine, ModelSource, TokenScores
@@ -19,6 +20,7 @@ _SHOWN_PROMPT_CHARACTERS = 300
 
 
 class SftTask:
+    reference: AdapterWeights | None = None
     engine: Engine
 
     def __init__(self, recipe: Recipe, source: ModelSource, tokenizer: Any, stop_token_ids: Collection[int]) -> None:

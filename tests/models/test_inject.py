@@ -2,9 +2,11 @@ import copy
 import subprocess
 import sys
 from dataclasses import replace
+from types import MethodType
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from lora_bridge import LoraSpec, UserError, adapters_disabled, inject, load_adapter, save_adapter
 from lora_bridge.models.families import get_weights, plans_of
@@ -147,6 +149,20 @@ def test_loading_into_existing_adapters_keeps_the_update_or_changes_nothing(tmp_
         with pytest.raises(UserError, match=message):
             load_adapter(model, tmp_path)
         assert worst_error(get_weights(model), before) == 0
+
+
+def test_a_block_that_a_hub_kernel_replaces_is_refused():
+    model = tiny_model("gpt_oss")
+    block = model.model.layers[1].mlp
+    block.kernel_layer_name, block.forward = "MegaBlocksMoeMLP", MethodType(lambda self, hidden: hidden, block)
+    with pytest.raises(UserError, match=r"layers\.1\.mlp\.experts.*use_kernels=False"):
+        inject(model, LoraSpec())
+    assert plans_of(inject(model, LoraSpec(targets="attention")))
+
+
+def test_a_model_loaded_with_default_options_is_accepted(tmp_path):
+    tiny_model("gpt_oss").save_pretrained(tmp_path)
+    assert plans_of(inject(AutoModelForCausalLM.from_pretrained(tmp_path), LoraSpec()))
 
 
 def test_the_public_functions_import_no_optional_package():

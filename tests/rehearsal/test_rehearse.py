@@ -29,7 +29,7 @@ def test_a_layout_is_rehearsed_on_the_users_own_file(tmp_path):
 
 @needs_bridge
 def test_a_wrong_gradient_fails_the_rehearsal():
-    with pytest.raises(AssertionError, match=r"(?s)status 1.*Rehearsal FAILED: gradient"):
+    with pytest.raises(AssertionError, match=r"(?s)status 1.*Rehearsal FAILED: .*gradients differ"):
         rehearse("gpt-oss-20b-sft", "parallel.tp=2", "parallel.ep=2", ranks=2, module="tests.rehearsal.without_a_sum")
 
 

@@ -1,6 +1,7 @@
 """The adaptable layers of a transformers model. Adapters attach in place, so base weights keep their names."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,12 +28,20 @@ _TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 def find_sites(model: Any) -> ModelSites:
     if hasattr(model, "peft_config"):
         raise UserError("This model is wrapped by PEFT. Pass the base model, and load the adapter with load_adapter.")
-    if getattr(model, "use_kernels", False):
-        raise UserError("Hub kernels replace whole MoE blocks and would skip the adapters. Load without use_kernels.")
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     sites = [site for name, module in model.named_modules() if module is not head for site in _sites(name, module)]
+    bypassing = tuple(f"{name}." for name, module in model.named_modules() if _runs_hub_kernel(module))
+    obstacle = "a Hub kernel replaces its block and would skip the adapter. Load the model with use_kernels=False."
+    sites = [replace(s, obstacle=obstacle) if s.layout.projections[0].name.startswith(bypassing) else s for s in sites]
     projections = [projection for site in sites for projection in site.layout.projections]
     return ModelSites([model], sites, projections, partial(_keep_recompute_connected, model))
+
+
+def _runs_hub_kernel(module: Any) -> bool:
+    if not hasattr(module, "kernel_layer_name"):
+        return False
+    forward = getattr(module, "_old_forward", module.forward)  # accelerate's hooks wrap it
+    return getattr(forward, "__func__", forward) is not type(module).forward
 
 
 def _sites(name: str, module: nn.Module) -> Iterator[Site]:

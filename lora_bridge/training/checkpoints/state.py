@@ -60,13 +60,14 @@ class Checkpointer:
         if not all(tensor.isfinite().all() for _, tensor in _tensors(weights)):
             raise UserError(f"The adapter has overflowed by step {manifest.step}, and is not saved. Lower train.lr.")
         beside_adapter = {_FIRST_MOMENTS_FILE: optimizer.first_moments, _SECOND_MOMENTS_FILE: optimizer.second_moments}
-        if (reference := getattr(self.task, "reference", None)) is not None:
-            beside_adapter[_REFERENCE_FILE] = reference
+        if self.task.reference is not None:
+            beside_adapter[_REFERENCE_FILE] = self.task.reference
         output_dir = Path(self.recipe.output_dir)
         with writing_to(output_dir):
             sync_logs(output_dir)  # A checkpoint must not outlive the lines of the steps that it covers.
             with staged_folder(checkpoint_folder(output_dir, manifest.step)) as staging:
-                write_peft(weights, staging, self.recipe.model.path, moe_model=self.is_moe)
+                model = self.recipe.model
+                write_peft(weights, staging, model.path, moe_model=self.is_moe, revision=model.revision)
                 for name, values in beside_adapter.items():
                     save_file({key: tensor.contiguous() for key, tensor in _tensors(values)}, staging / name)
                 write_manifest(staging, manifest)
