@@ -11,8 +11,7 @@ lora:
 data:
   path: openai/gsm8k
   subset: main
-  eval_split: test
-  eval_rows: 256
+  eval_rows: 64
   max_length: 2048
 train:
   steps: 200

@@ -10,15 +10,13 @@ lora:
   targets: [attention, experts]
 data:
   path: generated:orders
-  eval_split: test
   eval_rows: 16
   system_prompt: You take orders.
-  max_length: 128
 train:
   steps: 24
   batch_size: 8
   micro_batch_size: 8
-  lr: 1.0e-3
+  lr: 5.0e-4
   warmup_steps: 3
   schedule: linear
   eval_every: 8

@@ -46,7 +46,7 @@ def test_the_installed_command_runs_a_shipped_recipe(route, tmp_path):
     assert all(path.stem in listed for path in (ROOT / "recipes").glob("*.yaml"))
     tiny_model("granitemoe").save_pretrained(tmp_path / "model")
     byte_tokenizer().save_pretrained(tmp_path / "model")
-    overrides = ["model.path=model", "train.steps=4", "data.max_length=256", "output_dir=out"]
+    overrides = ["model.path=model", "train.steps=4", "output_dir=out"]
     run(command, "train", "--recipe", "granite-moe-cpu", *overrides, **options)
     first, *_, last = map(json.loads, (tmp_path / "out" / "metrics.jsonl").read_text().splitlines())
     assert last["eval_loss"] < first["initial_eval_loss"]

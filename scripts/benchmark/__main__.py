@@ -34,6 +34,7 @@ def main() -> int:
     parser.add_argument("--only", help="a pattern for the contestants to run")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where the device has it")
     parser.add_argument("--repeats", type=int, help="timed runs after one warm-up; default: 3 on a CPU, 10 on a GPU")
+    parser.add_argument("--limit", type=int, default=0, metavar="SECONDS", help="stop a first pass that takes longer")
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
@@ -41,7 +42,7 @@ def main() -> int:
     gpu = in_own_process(lambda: torch.cuda.get_device_name() if torch.cuda.is_available() else None)
     device = torch.device("cuda", 0) if gpu else torch.device("cpu")
     dtype = getattr(torch, arguments.dtype) if arguments.dtype else product_dtype(device, torch.bfloat16)
-    options = Options(device, dtype, arguments.repeats or (10 if gpu else 3), arguments.random_weights)
+    options = Options(device, dtype, arguments.repeats or (10 if gpu else 3), arguments.random_weights, arguments.limit)
     machine = {"device": gpu or f"CPU, {os.cpu_count()} cores", "dtype": str(dtype).removeprefix("torch.")}
     machine |= {package: version(package) for package in ("torch", "transformers", "peft")}
     print(", ".join(f"{key} {value}" for key, value in machine.items()), flush=True)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import re
+import signal
 import tempfile
 import time
 import traceback
@@ -20,6 +21,7 @@ class Options:
     dtype: torch.dtype
     repeats: int
     random_weights: bool
+    limit: int = 0  # seconds for one pass; 0 is none
 
 
 @dataclass
@@ -65,8 +67,10 @@ def start_memory_peak(device: torch.device) -> Callable[[], int]:
 def measure(work: Callable[[], Mapping[str, torch.Tensor] | None], options: Options) -> Result:
     """The first call of `work` warms up, and gives the values to check."""
     peak = start_memory_peak(options.device)
+    signal.alarm(options.limit)
     # Up to 4096 entries, evenly spaced.
     check = {name: x.flatten()[:: -(-x.numel() // 4096)].float().tolist() for name, x in (work() or {}).items()}
+    signal.alarm(0)
     seconds = []
     for _ in range(options.repeats):
         start = now()
@@ -93,6 +97,9 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return receiver.recv()
     except EOFError:
+        process.join()
+        if process.exitcode == -signal.SIGALRM:
+            return TimeoutError("its first pass was stopped at the limit")
         return RuntimeError("its process was killed, most likely for memory")
     finally:
         process.join()

@@ -19,7 +19,7 @@ def rehearse(recipe, *overrides, ranks, module="lora_bridge"):
 def test_a_layout_is_rehearsed_on_the_users_own_file(tmp_path):
     rows = [{"question": "Count to " + "9" * n, "answer": "one " * n} for n in range(1, 12)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    overrides = [f"data.path={tmp_path / 'rows.jsonl'}", "data.subset=null", "data.eval_split=null"]
+    overrides = [f"data.path={tmp_path / 'rows.jsonl'}"]
     output = rehearse("qwen3-30b-a3b-sft", *overrides, "parallel.pp=2", f"output_dir={tmp_path / 'out'}", ranks=2)
     assert "11 rows kept" in output
     assert "30.5 GB for weights" in output
