@@ -40,7 +40,7 @@ def attach_to_router(router: Any, adapter: Adapter) -> None:
     _extend(router, _Router)
 
 
-def _extend(module: nn.Module, mixin: type) -> None:
+def _extend(module: Any, mixin: type) -> None:
     module.__class__ = _subclass(type(module), mixin)
 
 
