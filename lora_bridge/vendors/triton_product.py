@@ -3,10 +3,8 @@
 Shapes: T routed tokens, sorted by expert; E experts; I input features; O output features.
 """
 
-import os
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,13 +12,12 @@ from torch import Tensor
 
 from lora_bridge.adapters.grouped import FusedProduct, TokenGroups
 from lora_bridge.errors import UserError
+from lora_bridge.vendors.kernels import launching_on, triton_obstacle
 
 
 def load_triton_product(device: torch.device, dtype: torch.dtype) -> FusedProduct:
-    if find_spec("triton") is None:
-        raise UserError("Triton is not installed")
-    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-        raise UserError("Triton's kernels need a GPU")
+    if obstacle := triton_obstacle(device):
+        raise UserError(obstacle)
     return TritonProduct()
 
 
@@ -65,7 +62,7 @@ def _block(size: int, largest: int) -> int:
 
 @cache
 def _kernels() -> Any:
-    return import_module("lora_bridge.vendors.triton_kernels")
+    return import_module("lora_bridge.vendors.kernels.grouped")
 
 
 def _multiply(x_TI: Tensor, weight_EOI: Tensor, offsets_E: Tensor, add_TO: Tensor | None, transposed: bool) -> Tensor:
@@ -94,8 +91,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x_TI: Tensor, weight_EOI: Tensor, offsets_E: Tensor, add_TO: Tensor | None) -> Tensor:
         ctx.save_for_backward(x_TI, weight_EOI, offsets_E)
-        # Triton launches on the current device. Autograd sets that for backward.
-        with torch.cuda.device(x_TI.device if x_TI.is_cuda else -1):
+        with launching_on(x_TI):
             return _multiply(x_TI, weight_EOI, offsets_E, add_TO, transposed=False)
 
     @staticmethod

@@ -40,8 +40,8 @@ def test_every_sample_is_dealt_once_and_ranks_get_as_many_micro_batches(samples,
 @given(batches())
 def test_each_packed_prediction_sees_its_own_sample_and_no_other(samples):
     pack = pack_samples(samples, CPU)
-    runs, seen = [run.tolist() for run in pack.token_ids_T.split(pack.lengths)], []
-    for run, path in zip(runs, pack.paths, strict=True):
+    runs, seen = [run.tolist() for run in pack.token_ids_T.split(pack.attention.lengths)], []
+    for run, path in zip(runs, pack.attention.paths, strict=True):
         before = [token for earlier in path[:-1] for token in runs[earlier]]
         seen += [before + run[: index + 1] for index in range(len(run))]
     assert pack.positions_T.tolist() == [len(context) - 1 for context in seen]

@@ -10,6 +10,7 @@ from lora_bridge.engines.huggingface.packing import pack_samples
 from lora_bridge.engines.protocol import EngineSettings
 from lora_bridge.models.families import adapters_of
 from lora_bridge.models.huggingface import attention
+from lora_bridge.models.huggingface.norms import use_fused_norms
 from tests.devices import DEVICES
 from tests.launch import launch
 from tests.tiny_models import (
@@ -119,3 +120,21 @@ def test_no_logits_are_kept_for_backward():
         run(engine, [sample])
     assert kept
     assert not [shape for shape in kept if VOCABULARY in shape]
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_only_a_plain_norm_is_replaced(is_plain):
+    model = tiny_model("qwen3")
+    norm = model.model.norm
+
+    class OffsetRMSNorm(type(norm)):
+        def forward(self, hidden):
+            return super().forward(hidden) * (1 + 1 / self.weight)
+
+    if not is_plain:
+        norm.__class__ = OffsetRMSNorm
+    hidden = torch.randn(5, 32, generator=torch.Generator().manual_seed(0))
+    expected = norm(hidden)
+    use_fused_norms(model)
+    assert ("forward" in vars(norm)) == is_plain
+    torch.testing.assert_close(norm(hidden), expected)

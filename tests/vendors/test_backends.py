@@ -203,5 +203,5 @@ def test_the_first_choice_can_be_made_on_a_gpus_autograd_thread():
     x = torch.ones(1, device=device, requires_grad=True)
     x.register_hook(lambda grad: names.append(choose_backend("auto", device, torch.bfloat16).name))
     (2 * x).sum().backward()
-    assert names == ["torch"]
+    assert names == ["triton"]
     assert torch.equal(torch.cuda.get_rng_state(device), random_state)

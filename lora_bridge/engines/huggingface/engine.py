@@ -138,7 +138,7 @@ class TransformersEngine:
             input_ids=pack.token_ids_T[None],
             position_ids=pack.positions_T[None],
             use_cache=False,
-            attention_pattern=pack,
+            attention_pattern=pack.attention,
         ).last_hidden_state[0]
         return token_logprobs(hidden_TH.index_select(0, pack.predicting_rows_S), pack.targets_S, self.head, scoring)
 

@@ -22,6 +22,7 @@ from lora_bridge.models.huggingface.experts import (
     use_grouped_experts,
 )
 from lora_bridge.models.huggingface.mxfp4 import is_mxfp4, load_packed_weights
+from lora_bridge.models.huggingface.norms import use_fused_norms
 
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
 
@@ -73,7 +74,7 @@ def _load_packed(config: Any, source: ModelSource, device: torch.device) -> Any:
 
 
 def prepare_model(model: Any) -> None:
-    """Switches to our attention and experts, and to the dtype that this device multiplies well."""
+    """Switches to our attention, experts and norms, and to the dtype that this device multiplies well."""
     kinds = set(getattr(model.config, "layer_types", None) or ()) - _PACKABLE_LAYERS
     if kinds or not model._supports_attention_backend:
         reason = f"has {', '.join(sorted(kinds))} layers" if kinds else "does not use transformers' attention interface"
@@ -88,6 +89,7 @@ def prepare_model(model: Any) -> None:
     for parameter in model.parameters():
         if parameter not in stacks and parameter.is_floating_point():
             parameter.data = parameter.data.to(product_dtype(parameter.device, parameter.dtype))
+    use_fused_norms(model)
 
 
 def output_head(model: Any) -> OutputHead:

@@ -10,32 +10,22 @@ import torch
 from torch import Tensor
 
 from lora_bridge.data.sample import Sample
-from lora_bridge.models.huggingface.attention import AttentionLayer, causal_attention
+from lora_bridge.models.huggingface.paths import PathAttention
 
 
 @dataclass(frozen=True)
 class Pack:
-    """Runs of tokens, end to end. A run sees its path: the runs that its samples start with, then itself.
+    """Runs of tokens, end to end. Samples with the same prompt share their runs for as long as they agree.
 
-    Samples with the same prompt share their runs for as long as they agree. Shapes: T packed tokens, S supervised
-    tokens; Y routers; K experts per token.
+    Shapes: T packed tokens, S supervised tokens; Y routers; K experts per token.
     """
 
     token_ids_T: Tensor
     positions_T: Tensor
-    lengths: list[int]
-    paths: list[list[int]]
+    attention: PathAttention
     predicting_rows_S: Tensor
     targets_S: Tensor
     routes_TYK: Tensor | None = None
-
-    def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        queries, keys, values = (x.split(self.lengths, dim=2) for x in (query, key, value))
-        outputs = []
-        for run, path in enumerate(self.paths):
-            seen = (x[run] if len(path) == 1 else torch.cat([x[part] for part in path], dim=2) for x in (keys, values))
-            outputs.append(causal_attention(layer, queries[run], *seen).transpose(1, 2))
-        return torch.cat(outputs, dim=1)
 
 
 @dataclass(frozen=True)
@@ -68,8 +58,7 @@ def pack_samples(samples: Sequence[Sample], device: torch.device) -> Pack:
     return Pack(
         token_ids_T=joined([sample.token_ids[span] for sample, span in sources], empty_length=1),
         positions_T=joined(positions, empty_length=1),
-        lengths=[len(run_positions) for run_positions in positions] or [1],
-        paths=[run.path for run in runs] or [[0]],
+        attention=PathAttention([len(p) for p in positions] or [1], [run.path for run in runs] or [[0]], device),
         predicting_rows_S=joined([np.concatenate(own)[at] for own, at in zip(rows, predicting, strict=True)]),
         targets_S=joined([sample.token_ids[sample.supervised] for sample in samples]),
         routes_TYK=torch.from_numpy(np.concatenate(routes)).to(device) if routes else None,

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.frozen import PackedStack, frozen_product
 from lora_bridge.adapters.grouped import TokenGroups
+from lora_bridge.models.huggingface.activation import activate
 
 _IMPLEMENTATION = "lora_bridge"
 
@@ -69,12 +70,10 @@ def _forward(experts: Any, hidden_NH: Tensor, chosen_NK: Tensor, gates_NK: Tenso
         return experts.adapter[key](x_TI, y_TO, groups) if key in experts.adapter else y_TO
 
     wide_TO = project(up_key, up_EOI, _Dispatch.apply(hidden_NH, token_T, row_NK))
-    if experts.has_bias:
-        wide_TO = wide_TO + getattr(experts, f"{up_key}_bias").index_select(0, expert_T)
-    active_TF = experts._apply_gate(wide_TO) if experts.has_gate else experts.act_fn(wide_TO)
+    bias_EO = getattr(experts, f"{up_key}_bias") if experts.has_bias else None
     # The gates scale the down projection's input, not its output: the same result, and backward keeps no [T, H].
-    gates_NK = gates_NK.to(active_TF.dtype)
-    active_TF = active_TF * gates_NK.flatten().index_select(0, order_T).unsqueeze(1)
+    gates_NK = gates_NK.to(wide_TO.dtype)
+    active_TF = activate(experts, wide_TO, gates_NK.flatten().index_select(0, order_T), bias_EO, expert_T)
     output_NH = _Combine.apply(project("down_proj", down_EOI, active_TF), token_T, row_NK)
     if experts.has_bias:
         gates_NE = gates_NK.new_zeros(len(gates_NK), num_experts).scatter_add(1, chosen_NK, gates_NK)

@@ -1,6 +1,7 @@
 """Loading gpt-oss with its experts kept in MXFP4."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from lora_bridge.adapters.mxfp4 import Mxfp4Stack
 from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.experts import use_grouped_experts
+from lora_bridge.vendors.kernels import triton_obstacle
+from lora_bridge.vendors.self_check import stands_in
 
 
 def is_mxfp4(config: Any) -> bool:
@@ -20,7 +23,7 @@ def is_mxfp4(config: Any) -> bool:
 def pack_experts(experts: Any, leaf: str, blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> None:
     """Replaces one projection's parameter by its packed form, which only our experts implementation can use."""
     delattr(experts, leaf)
-    setattr(experts, leaf, Mxfp4Stack(blocks, scales, dtype))
+    setattr(experts, leaf, _FusedStack(blocks, scales, dtype))
     use_grouped_experts(experts)
 
 
@@ -40,6 +43,26 @@ def load_packed_weights(model: Any, files: list[Path], device: torch.device, dty
     if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
         raise UserError(f"The checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     model.to(device)
+
+
+class _FusedStack(Mxfp4Stack):
+    def unpack(self, experts: slice, dtype: torch.dtype) -> Tensor:
+        if kernel := _unpacking_kernel(self.device, dtype):
+            return kernel(self.blocks_EOG16[experts], self.scales_EOG[experts], dtype)
+        return super().unpack(experts, dtype)
+
+
+@cache
+def _unpacking_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor] | None:
+    if triton_obstacle(device):
+        return None
+    from lora_bridge.vendors.kernels.mxfp4 import unpack
+
+    blocks = torch.arange(256, device=device).to(torch.uint8).view(2, 4, 2, 16)
+    scales = torch.arange(120, 136, device=device).to(torch.uint8).view(2, 4, 2)
+    plain = Mxfp4Stack(blocks, scales, dtype)
+    agrees = stands_in(lambda _: unpack(blocks, scales, dtype), lambda _: plain.unpack(slice(None), dtype), device)
+    return unpack if agrees else None
 
 
 def _read(files: list[Path], device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

@@ -7,18 +7,20 @@ from lora_bridge.adapters.grouped import TokenGroups
 from lora_bridge.vendors.backends import select_product
 from tests.adapters.product_cases import CASES, TOLERANCES, check_product
 from tests.devices import needs_gpu
+from tests.kernels.checks import ACTIVATIONS, check_activation, check_unpacking
 from tests.launch import launch
 
 pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
-WITHOUT_GPU = "tests.adapters.triton_without_gpu"
+WITHOUT_GPU = "tests.kernels.without_gpu"
 
 
 def test_the_kernels_equal_exact_arithmetic_in_the_interpreter():
-    assert launch(WITHOUT_GPU, "interpret", ranks=1, env={"TRITON_INTERPRET": "1"}).count("agrees") == 2 * len(CASES)
+    output = launch(WITHOUT_GPU, "interpret", ranks=1, env={"TRITON_INTERPRET": "1"})
+    assert output.count("agrees") == 2 * len(CASES) + len(ACTIVATIONS) + 1
 
 
 def test_the_kernels_compile_for_nvidia_and_amd():
-    assert launch(WITHOUT_GPU, "compile", ranks=1).count("compiled") == 12
+    assert launch(WITHOUT_GPU, "compile", ranks=1).count("compiled") == 4 * 8
 
 
 @pytest.mark.parametrize("dtype", [pytest.param(dtype, marks=needs_gpu) for dtype in TOLERANCES])
@@ -26,6 +28,16 @@ def test_the_kernels_equal_exact_arithmetic_on_a_gpu(dtype):
     product = select_product("triton", torch.device("cuda", 0), dtype)
     for case in [*CASES, ([300, 0, 77] * 5, 80, 200)]:
         check_product(product, *case, "cuda", dtype)
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, marks=needs_gpu) for case in ACTIVATIONS])
+def test_the_fused_activation_equals_transformers_on_a_gpu(case):
+    check_activation(*case, "cuda")
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(dtype, marks=needs_gpu) for dtype in (torch.float32, torch.bfloat16)])
+def test_unpacking_equals_transformers_on_a_gpu(dtype):
+    check_unpacking("cuda", dtype)
 
 
 @pytest.mark.parametrize("rank", [pytest.param(16, marks=needs_gpu)])

@@ -1,4 +1,4 @@
-"""`python -m tests.adapters.triton_without_gpu interpret|compile`. Triton picks its mode when it is imported."""
+"""`python -m tests.kernels.without_gpu interpret|compile`. Triton picks its mode when it is imported."""
 
 import sys
 
@@ -7,6 +7,7 @@ import torch
 from lora_bridge.vendors import triton_product
 from lora_bridge.vendors.backends import select_product
 from tests.adapters.product_cases import CASES, check_product
+from tests.kernels.checks import ACTIVATIONS, check_activation, check_unpacking
 
 
 def interpret():
@@ -15,13 +16,19 @@ def interpret():
         for case in CASES:
             check_product(product, *case, "cpu", dtype)
             print("agrees")
+    for case in ACTIVATIONS:
+        check_activation(*case, "cpu")
+        print("agrees")
+    check_unpacking("cpu", torch.float32)
+    print("agrees")
 
 
 def compile_ahead():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from lora_bridge.vendors import triton_kernels as kernels
+    from lora_bridge.vendors.kernels import gating, mxfp4
+    from lora_bridge.vendors.kernels import grouped as kernels
 
     product_types = {"x_TI": "*bf16", "weight_EOI": "*fp32", "add_TO": "*bf16", "y_TO": "*bf16", "offsets_E": "*i32"}
     gradient_types = {"grad_TO": "*bf16", "x_TI": "*bf16", "grad_EOI": "*fp32", "offsets_E": "*i32"}
@@ -38,6 +45,12 @@ def compile_ahead():
         ),
         (kernels.weight_gradient_kernel, gradient_types, triton_product.gradient_constants(2048, 16, 2)),
     ]
+    unpack_types = {"packed": "*u8", "scales": "*u8", "values": "*bf16", "count": "i32"}
+    programs.append((mxfp4.unpack_kernel, unpack_types, {"BLOCKS": mxfp4.BLOCKS_AT_ONCE}))
+    for form in (gating.Gating(True, 1.702, 7.0, 1.0), gating.Gating(False, 1.0, torch.inf, 0.0)):
+        for kernel in (gating.forward_kernel, gating.backward_kernel):
+            constants = gating.constants(form, 2880) | ({} if form.interleaved else {"bias_EO": None})
+            programs.append((kernel, dict.fromkeys(kernel.arg_names, "*bf16") | {"expert_T": "*i64"}, constants))
     for target in (("cuda", 80, 32), ("cuda", 90, 32), ("hip", "gfx942", 64), ("hip", "gfx950", 64)):
         for kernel, types, constants in programs:
             source = triton.compiler.ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants)

@@ -3,7 +3,6 @@
 Shapes: T routed tokens, sorted by expert; E experts; I input features; O output features.
 """
 
-# mypy: ignore-errors
 import triton
 import triton.language as tl
 

@@ -1,0 +1,51 @@
+import pytest
+import torch
+
+from lora_bridge.models.huggingface import paths
+from lora_bridge.models.huggingface.attention import AttentionLayer
+from lora_bridge.models.huggingface.paths import PathAttention
+from tests.devices import DEVICES
+from tests.tiny_models import relative_error
+
+LENGTHS = [150, 1, 200, 33, 70, 5]
+FLAT = [[run] for run in range(6)]
+TREE = [[0], [0, 1], [0, 2], [0, 2, 3], [0, 2, 4], [5]]
+
+
+def full_matrix_attention(layer, run_paths, query, key, value):
+    rows = torch.arange(sum(LENGTHS)).split(LENGTHS)
+    visible = torch.zeros(sum(LENGTHS), sum(LENGTHS), dtype=torch.bool)
+    for path in run_paths:
+        seen = torch.cat([rows[run] for run in path])
+        for position in range(len(seen) - LENGTHS[path[-1]], len(seen)):
+            visible[seen[position], seen[: position + 1][-(layer.window or len(seen)) :]] = True
+    key, value = (x.repeat_interleave(3, dim=1) for x in (key, value))
+    weights = (query @ key.mT * layer.scale).exp() * visible
+    sinks = 0 if layer.sinks_N is None else layer.sinks_N.cpu().double().exp().view(-1, 1, 1)
+    return (weights / (weights.sum(3, keepdim=True) + sinks) @ value).transpose(1, 2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("run_paths", [FLAT, TREE])
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (None, True), (3, True), (128, False)])
+def test_a_pack_attends_as_the_full_matrix_does(window, has_sinks, run_paths, device):
+    """On a GPU this is the flash kernel, which takes nothing wider than 16 bits."""
+    dtype, tolerance = (torch.float16, 2e-3) if device == "cuda" else (torch.float32, 1e-5)
+    generator = torch.Generator().manual_seed(0)
+    *inputs, upstream = (torch.randn(1, n, sum(LENGTHS), 24, generator=generator).to(dtype) for n in (6, 2, 2, 6))
+    layer = AttentionLayer(0, 0.3, window, torch.linspace(-2, 6, 6, device=device) if has_sinks else None)
+
+    def results(attend, *to):
+        leaves = [x.to(*to).requires_grad_() for x in inputs]
+        output = attend(*leaves)
+        return [
+            x.detach().cpu() for x in (output, *torch.autograd.grad(output, leaves, upstream.transpose(1, 2).to(*to)))
+        ]
+
+    pattern = PathAttention(LENGTHS, run_paths, torch.device(device))
+    ours = results(lambda *x: pattern(layer, *x), device)
+    expected = results(lambda *x: full_matrix_attention(layer, run_paths, *x), torch.float64)
+    assert max(map(relative_error, ours, expected)) < tolerance
+    if device == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 0):
+        assert paths._flash_agrees(torch.device("cuda", 0), dtype, 24)
+        assert paths._flash_agrees(torch.device("cuda", 0), torch.bfloat16, 64)
