@@ -20,8 +20,7 @@ import numpy as np
 import torch
 
 from lora_bridge.adapters.precision import product_dtype
-from scripts.benchmark import export, layer, megatron_layer, memory, sft, step
-from scripts.benchmark import grpo_cases as grpo
+from scripts.benchmark import export, grpo, layer, megatron_layer, memory, sft, step
 from scripts.benchmark.measure import Case, Options, Result, in_own_process
 
 # Relative. In bf16 the contestants round differently, which flips some routes in a whole model.
@@ -33,7 +32,7 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", metavar="PATTERN")
     parser.add_argument("--only", help="a pattern for the contestants to run")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where the device has it")
-    parser.add_argument("--repeats", type=int, help="timed runs after one warm-up; default: 3 on a CPU, 10 on a GPU")
+    parser.add_argument("--repeats", type=int, help="timed runs after one warm-up; default: 3 on a CPU, 20 on a GPU")
     parser.add_argument("--limit", type=int, default=0, metavar="SECONDS", help="stop a first pass that takes longer")
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     parser.add_argument("--json", type=Path, metavar="FILE")
@@ -42,7 +41,7 @@ def main() -> int:
     gpu = in_own_process(lambda: torch.cuda.get_device_name() if torch.cuda.is_available() else None)
     device = torch.device("cuda", 0) if gpu else torch.device("cpu")
     dtype = getattr(torch, arguments.dtype) if arguments.dtype else product_dtype(device, torch.bfloat16)
-    options = Options(device, dtype, arguments.repeats or (10 if gpu else 3), arguments.random_weights, arguments.limit)
+    options = Options(device, dtype, arguments.repeats or (20 if gpu else 3), arguments.random_weights, arguments.limit)
     machine = {"device": gpu or f"CPU, {os.cpu_count()} cores", "dtype": str(dtype).removeprefix("torch.")}
     machine |= {package: version(package) for package in ("torch", "transformers", "peft")}
     print(", ".join(f"{key} {value}" for key, value in machine.items()), flush=True)

@@ -1,118 +1,93 @@
-"""Seconds per GRPO step, ours or TRL's, on the work of the smollm2-grpo-cpu recipe.
+"""A GRPO step on the work of the smollm2-grpo-cpu recipe, against TRL's GRPOTrainer with PEFT. No recompute.
 
-    python -m scripts.benchmark.grpo --contestant ours|trl [--model NAME] [--steps N]
-
-Both get the same prompts in the same order, and the same adapter shape, loss, reward and dtype; neither recomputes.
-Each samples its own completions. The last line printed is JSON: the seconds of each step after one of warm-up, and the
-peak memory of the GPU, or else of the process.
+Both get the same prompts in the same order, and the same starting adapter, loss and reward. Each samples its own
+completions, so the check is on the starting policy; tests/grpo compares the gradients.
 """
 
-import argparse
-import json
-import resource
-import sys
 import tempfile
-import time
+from collections.abc import Iterator
 from contextlib import closing
-from itertools import pairwise
+from functools import partial
+from importlib.util import find_spec
+from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 
-from lora_bridge.recipe import load_recipe
-from lora_bridge.recipe.schema import Recipe
+from lora_bridge.data.generated import generated_rows
+from lora_bridge.data.sample import Sample
+from lora_bridge.engines.huggingface.engine import TransformersEngine
+from scripts.benchmark.measure import Case, Options, Result, measure, start_memory_peak
+from scripts.benchmark.models import GRANITE, SMOLLM2, whole_model, with_ours, with_peft
+from scripts.benchmark.trl_runs import time_steps, trainer_settings
+
+_PROBE = np.arange(1000, 1016)
+# In one micro-batch, TRL's Granite step does not fit in 24 GB.
+_MICRO_BATCHES = {SMOLLM2: 1, GRANITE: 4}
 
 
-def run_ours(recipe: Recipe) -> list[float]:
-    """The time at the end of each step."""
-    from lora_bridge.training.building import build_engine, build_task
-
-    ends = []
-    with closing(build_task(recipe)) as task:
-        task.start(build_engine(recipe, "transformers"))
-        for step in range(1, recipe.train.steps + 1):
-            print(task.train_step(step, recipe.train.lr).metrics)
-            ends.append(_now())
-    return ends
+def cases(options: Options) -> Iterator[Case]:
+    if find_spec("trl") and not options.random_weights:
+        for label, name in (("SmolLM2", SMOLLM2), ("Granite", GRANITE)):
+            yield Case(f"grpo {label} 4x8 rank=8", {"ours": partial(_ours, name), "trl": partial(_trl, name)})
 
 
-def run_trl(recipe: Recipe) -> list[float]:
+def _recipe(name: str, folder: str) -> Any:
+    from lora_bridge.recipe import load_recipe  # needs pydantic, which the other cases do without
+
+    return load_recipe("smollm2-grpo-cpu", [f"model.path={name}", f"output_dir={folder}", "data.shuffle=false"])
+
+
+def _ours(name: str, options: Options) -> Result:
+    from lora_bridge.training.building import build_task, engine_settings
+
+    model, steps = whole_model(name, options), count(1)
+    peak = start_memory_peak(options.device)
+    with tempfile.TemporaryDirectory() as folder, closing(build_task(recipe := _recipe(name, folder))) as task:
+        engine = TransformersEngine(
+            model, lambda _: with_ours(model, recipe.lora_spec()), engine_settings(recipe), alone=True
+        )
+        (probe,) = engine.score([Sample(_PROBE, np.arange(len(_PROBE)) > 0)])
+        task.start(engine)
+
+        def step() -> None:
+            task.train_step(next(steps), recipe.train.lr)
+
+        return Result(measure(step, options).seconds, peak(), {"starting policy": probe.logprobs.tolist()})
+
+
+def _trl(name: str, options: Options) -> Result:
     from datasets import Dataset
-    from peft import LoraConfig
-    from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from lora_bridge.data.generated import generated_rows
     from lora_bridge.rewards.checkers import last_number
-
-    ends = []
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            ends.append(_now())
 
     def reward(completions: list, answer: list[str], **_: Any) -> list[float]:
         return [float(last_number(c[0]["content"], label)) for c, label in zip(completions, answer, strict=True)]
 
-    rows = generated_rows(recipe.data.path, "train")
-    chats = [{"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows]
-    settings = GRPOConfig(
-        output_dir=recipe.output_dir,
-        model_init_kwargs={"dtype": recipe.model.dtype},
-        bf16=recipe.model.dtype == "bfloat16",
-        use_cpu=not torch.cuda.is_available(),
-        max_steps=recipe.train.steps,
-        per_device_train_batch_size=recipe.train.batch_size * recipe.grpo.group_size,
-        num_generations=recipe.grpo.group_size,
-        max_completion_length=recipe.rollout.max_new_tokens,
-        learning_rate=recipe.train.lr,
-        lr_scheduler_type="constant",
-        loss_type=recipe.grpo.loss,
-        beta=recipe.grpo.kl_coef,
-        shuffle_dataset=False,
-        gradient_checkpointing=False,
-        save_strategy="no",
-        report_to="none",
-        logging_steps=1,
-        disable_tqdm=True,
-    )
-    GRPOTrainer(
-        model=recipe.model.path,
-        reward_funcs=reward,
-        args=settings,
-        train_dataset=Dataset.from_list(chats),
-        peft_config=LoraConfig(r=recipe.lora.rank, lora_alpha=recipe.lora.alpha, target_modules="all-linear"),
-        callbacks=[Clock()],
-    ).train()
-    return ends
-
-
-def _now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def _peak_bytes() -> int:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def main() -> None:
-    contestants = {"ours": run_ours, "trl": run_trl}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--contestant", choices=contestants, required=True)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
-    arguments = parser.parse_args()
+    model = whole_model(name, options)
+    peak = start_memory_peak(options.device)
     with tempfile.TemporaryDirectory() as folder:
-        overrides = [f"model.path={arguments.model}", f"model.dtype={arguments.dtype}", f"output_dir={folder}"]
-        overrides += [f"train.steps={arguments.steps + 1}", "data.shuffle=false"]
-        ends = contestants[arguments.contestant](load_recipe("smollm2-grpo-cpu", overrides))
-    print(json.dumps({"seconds": [end - start for start, end in pairwise(ends)], "peak_bytes": _peak_bytes()}))
-
-
-if __name__ == "__main__":
-    main()
+        recipe = _recipe(name, folder)
+        model = with_peft(model, recipe.lora_spec())
+        with torch.no_grad():
+            ids = torch.from_numpy(_PROBE).to(options.device)
+            probe = model(input_ids=ids[None]).logits[0, :-1].float().log_softmax(1).gather(1, ids[1:, None])
+        rows = generated_rows(recipe.data.path, "train")
+        chats = [{"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows]
+        settings = GRPOConfig(
+            folder,
+            per_device_train_batch_size=recipe.train.batch_size * recipe.grpo.group_size // _MICRO_BATCHES[name],
+            gradient_accumulation_steps=_MICRO_BATCHES[name],
+            num_generations=recipe.grpo.group_size,
+            max_completion_length=recipe.rollout.max_new_tokens,
+            learning_rate=recipe.train.lr,
+            lr_scheduler_type="constant",
+            loss_type=recipe.grpo.loss,
+            beta=recipe.grpo.kl_coef,
+            shuffle_dataset=False,
+            **trainer_settings(options),
+        )
+        trainer = GRPOTrainer(model, reward, args=settings, train_dataset=Dataset.from_list(chats))
+        return Result(time_steps(trainer, options), peak(), {"starting policy": probe.flatten().tolist()})

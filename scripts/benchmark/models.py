@@ -20,6 +20,7 @@ from lora_bridge.spec import plan_adapters
 from scripts.benchmark.measure import Options
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT_OSS = "openai/gpt-oss-20b"
 QWEN3_MOE = "Qwen/Qwen3-30B-A3B"
 

@@ -3,8 +3,6 @@
 import tempfile
 from collections.abc import Iterator
 from importlib.util import find_spec
-from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +11,9 @@ from lora_bridge import LoraSpec
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.protocol import EngineSettings
-from scripts.benchmark.measure import Case, Options, Result, measure, now, start_memory_peak
+from scripts.benchmark.measure import Case, Options, Result, measure, start_memory_peak
 from scripts.benchmark.models import GRANITE, whole_model, with_ours, with_peft
+from scripts.benchmark.trl_runs import time_steps, trainer_settings
 
 _SPEC = LoraSpec(rank=16, targets=["attention", "experts"])
 _LR = 1e-5
@@ -51,14 +50,8 @@ def _ours(options: Options) -> Result:
 
 def _trl(options: Options) -> Result:
     from datasets import Dataset
-    from transformers import AutoTokenizer, TrainerCallback
+    from transformers import AutoTokenizer
     from trl import SFTConfig, SFTTrainer
-
-    ends = []
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            ends.append(now())
 
     model, tokenizer = whole_model(GRANITE, options), AutoTokenizer.from_pretrained(GRANITE)
     peak = start_memory_peak(options.device)
@@ -68,23 +61,14 @@ def _trl(options: Options) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         settings = SFTConfig(
             folder,
-            use_cpu=options.device.type == "cpu",
-            bf16=options.dtype == torch.bfloat16,
-            max_steps=options.repeats + 1,
             per_device_train_batch_size=len(rows),
             learning_rate=_LR,
             completion_only_loss=True,
-            router_aux_loss_coef=0.0,
-            gradient_checkpointing=False,
-            save_strategy="no",
-            report_to="none",
-            logging_steps=1,
-            disable_tqdm=True,
+            **trainer_settings(options),
         )
         data = Dataset.from_list(rows)
         trainer = SFTTrainer(with_peft(model, _SPEC), settings, train_dataset=data, processing_class=tokenizer)
-        trainer.add_callback(Clock())
-        trainer.train()
+        seconds = time_steps(trainer, options)
     first = trainer.state.log_history[0]
     check = {"loss": [first["loss"]], "gradient norm": [first["grad_norm"]]}
-    return Result([end - start for start, end in pairwise(ends)], peak(), check)
+    return Result(seconds, peak(), check)

@@ -1,7 +1,7 @@
 """A whole model's training step on sequences of equal length: forward, loss, backward and AdamW."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,9 @@ class _Work:
         is_real = self.model == GRANITE
         return whole_model(self.model, options) if is_real else random_model(self.model, options, packed=self.packed)
 
+    def few_repeats(self, options: Options) -> Options:
+        return replace(options, repeats=min(options.repeats, 5)) if self.model == GPT_OSS else options
+
     def token_ids(self) -> np.ndarray:
         return np.random.default_rng(0).integers(40_000, size=(self.micro_batches, self.micro_batch_size, self.length))
 
@@ -47,7 +50,7 @@ def cases(options: Options) -> Iterator[Case]:
     if options.device.type == "cuda":
         work = partial(_Work, GPT_OSS, rank=32, length=2048)
         large = {
-            "ours": partial(_ours, work(micro_batch_size=1, micro_batches=4)),
+            "ours": partial(_ours, work(micro_batch_size=2, micro_batches=2)),
             "ours-recompute": partial(_ours, work(micro_batch_size=4, recompute=True)),
             "ours-mxfp4": partial(_ours, work(micro_batch_size=2, micro_batches=2, packed=True)),
             "ours-mxfp4-recompute": partial(_ours, work(micro_batch_size=4, recompute=True, packed=True)),
@@ -70,7 +73,7 @@ def _ours(work: _Work, options: Options) -> Result:
         loss, norm = -torch.cat([score.logprobs for score in scores]).mean(), torch.tensor(engine.step(_LR))
         return None if work.packed else {"loss": loss, "gradient norm": norm}
 
-    result = measure(step, options)
+    result = measure(step, work.few_repeats(options))
     result.peak_bytes += sum(p.nbytes for p in model.parameters() if p.requires_grad)  # gradients, made beforehand
     result.figures["frozen MB"] = weights / 1e6
     return result
@@ -101,4 +104,4 @@ def _stock(adapted: bool, work: _Work, options: Options) -> Result:
         optimizer.zero_grad()
         return {"loss": total, "gradient norm": norm}
 
-    return measure(step, options)
+    return measure(step, work.few_repeats(options))
