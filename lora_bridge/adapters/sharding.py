@@ -15,9 +15,6 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 _Collective = Callable[[Tensor, ProcessGroup], Tensor]
-# Newer torch renames these two, and deprecates the old names.
-_all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 @dataclass(frozen=True)
@@ -78,16 +75,19 @@ def _all_reduce(x: Tensor, group: ProcessGroup) -> Tensor:
     return total.to(x.dtype)
 
 
+# These two use the list forms. Newer torch deprecates the one-tensor forms' old names, and miles, which wraps its
+# process groups, unwraps them under those names only.
 def _all_gather(x: Tensor, group: ProcessGroup) -> Tensor:
     whole = x.new_empty(len(x) * group.size(), *x.shape[1:])
-    _all_gather_single(whole, x.contiguous(), group=group)
+    dist.all_gather(list(whole.tensor_split(group.size())), x.contiguous(), group=group)
     return whole
 
 
 def _reduce_scatter(x: Tensor, group: ProcessGroup) -> Tensor:
-    part = x.new_empty(len(x) // group.size(), *x.shape[1:])
-    _reduce_scatter_single(part, x.contiguous(), group=group)
-    return part
+    terms = x.to(torch.promote_types(x.dtype, torch.float32)).contiguous().tensor_split(group.size())
+    total = torch.empty_like(terms[0])
+    dist.reduce_scatter(total, list(terms), group=group)
+    return total.to(x.dtype)
 
 
 # (split, exchange): (forward, backward)

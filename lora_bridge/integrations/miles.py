@@ -1,5 +1,6 @@
 """`--custom-megatron-init-path lora_bridge.integrations.miles.install` in miles."""
 
+import json
 import logging
 from argparse import Namespace
 from collections.abc import Callable
@@ -34,6 +35,7 @@ _FLAGS = {
     "export_format": "`lora-bridge export` afterwards: miles serves with SGLang",
 }
 _GROUPS = ("attention", "mlp", "experts", "router")
+_PLANS_FILE = "lora_bridge_v1_plans.json"
 
 _logger = logging.getLogger(__name__)
 
@@ -48,8 +50,8 @@ def install(args: Namespace) -> None:
         raise UserError("lora_bridge trains one adapter. Drop --multi-lora-n-adapters.")
     _lora(args)  # refuses bad settings now
     intercept(f"{_PACKAGE}.lora_utils:create_lora_instance", ["args"], _create_lora_instance)
-    intercept(f"{_PACKAGE}.checkpoint:_load_checkpoint_megatron", ["ddp_model"], _load_base)
-    intercept(f"{_PACKAGE}.checkpoint:save_lora_checkpoint", ["save_dir", "optimizer"], _save)
+    intercept(f"{_PACKAGE}.checkpoint:_load_checkpoint_megatron", ["ddp_model", "checkpointing_context"], _load_base)
+    intercept(f"{_PACKAGE}.checkpoint:save_lora_checkpoint", ["model", "save_dir", "optimizer"], _save)
     intercept(f"{_PACKAGE}.checkpoint:load_lora_adapter", ["model", "adapter_path", "optimizer"], _load)
     install_rocm_fallback()
 
@@ -101,7 +103,11 @@ def _listed(names: str | list[str] | None) -> list[str]:
 
 
 def _load_base(original: Callable[..., Any], call: dict[str, Any]) -> Any:
-    """miles keeps adapters in files of their own, so a Megatron checkpoint is always one of the base."""
+    """miles keeps adapters in files of their own, so a Megatron checkpoint on disk is always one of the base."""
+    # After a fault, a peer sends its whole state in memory. A run that has only just started has an empty manager.
+    manager = (call["checkpointing_context"] or {}).get("local_checkpoint_manager")
+    if manager is not None and manager.find_latest() >= 0:
+        return original(**call)
     with base_only(call["ddp_model"]):
         return original(**call)
 
@@ -111,7 +117,10 @@ def _save(original: Callable[..., Any], call: dict[str, Any]) -> Any:
     saved = original(**call)
     if _is_distributed(call["optimizer"]):
         call["optimizer"].save_parameter_state(str(_optimizer_file(call["save_dir"])))
-        dist.barrier()
+    plans = _plans(call["model"])
+    if dist.get_rank() == 0:
+        Path(call["save_dir"], _PLANS_FILE).write_text(json.dumps(plans))
+    dist.barrier()
     return saved
 
 
@@ -126,7 +135,7 @@ def _load(original: Callable[..., Any], call: dict[str, Any]) -> tuple[bool, int
     else:
         _load_weights(model, folder)
         result = True, None
-        _logger.warning("%s is no checkpoint of this layout: its adapter is loaded, and the optimizer is new.", folder)
+        _logger.warning("%s has another layout or other settings: its adapter is loaded, with a new optimizer.", folder)
     if optimizer is not None:
         optimizer.reload_model_params()
     if result[1] is not None and _is_distributed(optimizer):
@@ -153,7 +162,10 @@ def _load_weights(model: list[Any], folder: str) -> None:
 
 
 def _holds_this_ranks_factors(folder: Path, model: list[Any]) -> bool:
-    """False for a PEFT folder, a checkpoint of Bridge's own LoRA, and one from a layout with other shapes."""
+    """False for a PEFT folder, a checkpoint of Bridge's own LoRA, and one with other shapes, targets or scales."""
+    plans, record = _plans(model), folder / _PLANS_FILE
+    if record.is_file() and json.loads(record.read_text()) != plans:
+        return False
     shard = folder / f"adapter_megatron_rank{dist.get_rank()}.pt"
     if not shard.is_file() or (folder / f"adapter_megatron_rank{dist.get_world_size()}.pt").exists():
         return False
@@ -161,6 +173,11 @@ def _holds_this_ranks_factors(folder: Path, model: list[Any]) -> bool:
     ours = [(name, p.shape) for chunk in model for name, p in chunk.named_parameters() if ".adapter." in name]
     # miles stores by name, so the chunks of a virtual pipeline overwrite each other.
     return len(ours) == len(stored) and dict(ours) == stored
+
+
+def _plans(model: list[Any]) -> dict[str, list[float]]:
+    """What the factors' shapes do not tell: which of a fused layer's projections they serve, and at what scale."""
+    return {name: [plan.rank, plan.scale] for name, plan in families.plans_of(model).items()}
 
 
 def _is_distributed(optimizer: Any) -> bool:

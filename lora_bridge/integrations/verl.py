@@ -94,19 +94,26 @@ def _get_peft_cls(original: Callable[..., Any], call: dict[str, Any]) -> Any:
 
 def _server(chosen: str | None) -> str | None:
     """The engine that will load the adapter. None in a trainer without rollouts."""
-    server = chosen or _rollout_name()
+    rollout = _rollout_config()
+    backend = getattr(getattr(rollout, "checkpoint_engine", None), "backend", "naive")
+    if backend != "naive":
+        raise UserError(
+            f"With rollout.checkpoint_engine.backend={backend}, verl sends only base weights, so rollouts would never "
+            f"see the adapter. Set {_WHERE}.merge=True."
+        )
+    server = chosen or getattr(rollout, "name", None)
     if server not in (None, "vllm", "sglang"):
         raise UserError(f"lora_bridge sends adapters to vllm or sglang, not to {server}. Set {_WHERE}.merge=True.")
     return server
 
 
-def _rollout_name() -> str | None:
+def _rollout_config() -> Any:
     """verl gives the training engine no rollout settings. The worker that is building the engine has them."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         rollout = getattr(getattr(frame.f_locals.get("self"), "config", None), "rollout", None)
-        if name := getattr(rollout, "name", None):
-            return name
+        if getattr(rollout, "name", None):
+            return rollout
     return None
 
 

@@ -61,6 +61,8 @@ def exports(folder, family, options, **layout):
     lora = LoRA(dim=RANK, alpha=ALPHA, **options)
     bridge, model = build(base_folder(folder, family), lora, **layout)
     base, errors = oracle.token_losses(tiny_model(family)), {}
+    configs = [module.config for module in model[0].modules() if hasattr(module, "config")]
+    errors["fused activation"] = float(any(getattr(config, "bias_activation_fusion", False) for config in configs))
     errors["base loaded after wrapping"] = relative_error(forward(model), base)
     before = trainer.base_state(model)
     randomise_b(model)
@@ -119,7 +121,7 @@ def save_sharded(state, path):
 
 def resharding(folder, family, options, first, *others):
     """Saved after two steps at one layout, and continued for two more at each of the others."""
-    base, path = base_folder(folder, family), Path(folder, f"sharded-{family}")
+    base, path = base_folder(folder, family), Path(folder, f"sharded-{family}-{len(options)}-{len(first)}")
     _, model = build(base, lora := LoRA(dim=RANK, alpha=ALPHA, **options), **first)
     randomise_b(model)
     train(model, optimizer := optimizer_for(model), range(2))
@@ -208,6 +210,8 @@ def the_object(folder):
         "export_format must be": refusal(lambda: LoRA(export_format="tgi")),
         "exclude_modules": refusal(lambda: bridge.export_adapter_weights(model, exclude_adapter_base_prefixes=["d"])),
     }
+    with mock.patch.object(type(bridge.hf_pretrained.state.source), "get_all_keys", return_value=["backbone.weight"]):
+        refusals["under another name"] = refusal(lambda: bridge.save_hf_adapter(model, Path(folder, "lost"), lora))
     return {"errors": {name: float(not fact) for name, fact in facts.items()}, "refusals": refusals}
 
 
@@ -246,6 +250,9 @@ CHECKS = {
         f, "qwen3_moe", {"exclude_modules": ["layers.0.self_attn.*"]}, {"tp": 2, "etp": 2}, {"ep": 2, **_SEQUENTIAL}
     ),
     "resharding-qwen3": lambda f: resharding(f, "qwen3", {}, {}, {"tp": 2}),
+    "resharding-experts_only": lambda f: resharding(
+        f, "qwen3_moe", {"target_modules": ["experts"]}, {"ep": 2}, {}, {"pp": 2}
+    ),
     "base_checkpoint": base_checkpoint,
     "other_adapters": other_adapters,
     "half_precision": half_precision,

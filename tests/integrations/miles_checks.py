@@ -1,18 +1,22 @@
 """Run on two ranks: a LoRA run in miles at TP2 + EP2, with its real functions if a checkout is named."""
 
 import os
+import warnings
 from argparse import Namespace
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.utils import get_model_config
 
 from lora_bridge import LoraSpec
+from lora_bridge.adapters.sharding import Sharding
 from lora_bridge.integrations.miles import install
 from lora_bridge.models.megatron.checkpointing import unwrapped
 from tests.integrations import oracle, trainer
@@ -56,7 +60,7 @@ def arguments(folder, family, **changes):
     return Namespace(**values | changes)
 
 
-def start(args):
+def start(args, context=None):
     """In miles' order: the plugin, the model, the optimizer, and then the weights."""
     install(args)
     model = miles.build(args, torch.bfloat16 if args.bf16 else torch.float32)
@@ -67,7 +71,7 @@ def start(args):
         finalize_model_grads(*args, **kwargs)
 
     get_model_config(model[0]).finalize_model_grads_func = finalize
-    return model, optimizer, miles.load(args, model, optimizer)
+    return model, optimizer, miles.load(args, model, optimizer, context or {})
 
 
 def whole_run(folder, family, spec, **flags):
@@ -125,6 +129,25 @@ def in_bfloat16(folder):
     return {"errors": errors, "effects": {"adapter": relative_error(trained, before)}}
 
 
+def other_settings(folder):
+    """The factors of k_proj and v_proj have one shape, whatever the alpha."""
+    flags = {"target_modules": ["k_proj"], "save": str(Path(folder, "miles-other_settings"))}
+    model, optimizer, _ = start(args := arguments(folder, "qwen3_moe", **flags))
+    base = forward(model)
+    randomise_b(model)
+    train(model, optimizer, [0])
+    miles.save(args, 1, model, optimizer)
+    trained, flags["lora_adapter_path"] = forward(model), str(Path(args.save, "iter_0000001", "adapter"))
+    model, _, iteration = start(arguments(folder, "qwen3_moe", **flags, lora_alpha=2 * ALPHA))
+    errors = {"another alpha": relative_error(forward(model), trained), "iteration": iteration}
+    other_target = refusal(lambda: start(arguments(folder, "qwen3_moe", **flags | {"target_modules": ["v_proj"]})))
+    return {
+        "errors": errors,
+        "effects": {"adapter": relative_error(trained, base)},
+        "refusals": {"_proj": other_target},
+    }
+
+
 def megatron_base(folder):
     """`--load` names a Megatron checkpoint. Megatron-LM's loader needs all its flags, so its core stands in for it."""
     path = Path(folder, "miles-base")
@@ -132,7 +155,7 @@ def megatron_base(folder):
     save_sharded(unwrapped(plain[0]).sharded_state_dict(), path)
     (path / "latest_checkpointed_iteration.txt").touch()
 
-    def load(ddp_model, **_):
+    def load(ddp_model, checkpointing_context, **_):
         chunk = unwrapped(ddp_model[0])
         chunk.load_state_dict(dist_checkpointing.load(chunk.sharded_state_dict(), str(path)))
         return 0, 0
@@ -140,8 +163,38 @@ def megatron_base(folder):
     with mock.patch.object(
         import_module("miles.backends.megatron_utils.checkpoint"), "_load_checkpoint_megatron", load
     ):
-        model, _, _ = start(arguments(folder, "qwen3", load=str(path), expert_model_parallel_size=1))
-    return {"errors": {"base": relative_error(forward(model), oracle.token_losses(tiny_model("qwen3")))}}
+        args = arguments(folder, "qwen3", load=str(path), expert_model_parallel_size=1)
+        base, errors = oracle.token_losses(tiny_model("qwen3")), {}
+        errors["base"] = relative_error(forward(start(args)[0]), base)
+        model, _, _ = start(args, holding(-1))
+        errors["base, with nothing in memory"] = relative_error(forward(model), base)
+        randomise_b(model)
+        trained, path = forward(model), Path(folder, "miles-peer")  # stands in for the state that a peer sends
+        save_sharded(unwrapped(model[0]).sharded_state_dict(), path)
+        errors["recovered"] = relative_error(forward(start(args, holding(3))[0]), trained)
+    return {"errors": errors, "effects": {"adapter": relative_error(trained, base)}}
+
+
+def holding(iteration):
+    return {"local_checkpoint_manager": SimpleNamespace(find_latest=lambda: iteration)}
+
+
+def reloadable_groups(folder):
+    """miles wraps each process group, so that it can free it while rollouts run."""
+    x = torch.full((2, 3), dist.get_rank() + 1.0, dtype=torch.bfloat16, requires_grad=True)
+    with (
+        miles.reloadable_group() as group,
+        warnings.catch_warnings(action="error"),
+        mock.patch.object(dist, "reduce_scatter", wraps=dist.reduce_scatter) as reduce_scatter,
+    ):
+        whole = Sharding("out", "sequence", group).exchange_activation(x)
+        whole.sum().backward()
+    facts = {
+        "gathered": whole[:, 0].tolist() == [1, 1, 2, 2],
+        "summed": x.grad.tolist() == [[2] * 3] * 2,
+        "in fp32": reduce_scatter.call_args.args[0].dtype == torch.float32,
+    }
+    return {"errors": {name: float(not fact) for name, fact in facts.items()}}
 
 
 def settings(folder):
@@ -177,7 +230,12 @@ CHECKS = {
         target_modules=["q_proj", "*.mlp.experts.linear_fc1", "linear_fc2"],
         lora_bridge={"expert_rank": "top_k"},
     ),
+    "miles-experts_only": lambda folder: whole_run(
+        folder, "qwen3_moe", {"targets": ["experts"]}, target_modules=["gate_proj", "up_proj", "down_proj"]
+    ),
     "miles-bfloat16": in_bfloat16,
+    "miles-other_settings": other_settings,
     "miles-megatron_base": megatron_base,
+    "miles-reloadable_groups": reloadable_groups,
     "miles-settings": settings,
 }

@@ -2,11 +2,13 @@
 
 import os
 import sys
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 from lora_bridge.engines.megatron.loading import start_parallel_state
 from lora_bridge.engines.megatron.settings import MegatronSettings
@@ -20,6 +22,7 @@ from miles.backends.megatron_utils import bridge_lora_helpers, checkpoint, lora_
 from miles.backends.megatron_utils.update_weight.common import named_params_and_buffers  # noqa: E402
 from miles.backends.megatron_utils.update_weight.hf_weight_iterator_bridge import HfWeightIteratorBridge  # noqa: E402
 from miles.backends.training_utils.parallel import set_parallel_state  # noqa: E402
+from miles.utils import reloadable_process_group  # noqa: E402
 from miles.utils.ft_utils.process_group_utils import GroupInfo  # noqa: E402
 from miles.utils.tensor_backper import TensorBackuper  # noqa: E402
 
@@ -40,9 +43,9 @@ def build(args, dtype):
     return model
 
 
-def load(args, model, optimizer):
+def load(args, model, optimizer, context):
     with mock.patch.object(checkpoint, "get_args", return_value=args):
-        return checkpoint.load_checkpoint(model, optimizer, None, {}, False)[0]
+        return checkpoint.load_checkpoint(model, optimizer, None, context, False)[0]
 
 
 def save(args, iteration, model, optimizer):
@@ -53,6 +56,16 @@ def save(args, iteration, model, optimizer):
 def stream(args, model, kind):
     chunks = HfWeightIteratorBridge(args, model, "tiny", None).get_hf_weight_chunks({}, weight_type=kind)
     return {key: tensor for chunk in chunks for key, tensor in chunk}
+
+
+@contextmanager
+def reloadable_group():
+    with mock.patch.dict(vars(dist), P2POp=type("P2POp", (dist.P2POp,), {})):  # undoes miles' patch afterwards
+        reloadable_process_group.monkey_patch_torch_dist()
+        group = dist.new_group()
+        reloadable_process_group.destroy_process_groups()
+        reloadable_process_group.reload_process_groups()
+        yield group
 
 
 def weight_swapper(args, model):

@@ -4,8 +4,11 @@ scripts/check_hosts.py runs the same checks against the real functions.
 """
 
 import sys
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -33,9 +36,9 @@ def build(args, dtype):
     return trainer.build(args.hf_checkpoint, lora, dtype=dtype, load=False, **sizes)[1]
 
 
-def load(args, model, optimizer):
-    if Path(args.load, "latest_checkpointed_iteration.txt").exists():
-        return _this._load_checkpoint_megatron(ddp_model=model, optimizer=optimizer, opt_param_scheduler=None)[0]
+def load(args, model, optimizer, context):
+    if context or Path(args.load, "latest_checkpointed_iteration.txt").exists():
+        return _this._load_checkpoint_megatron(ddp_model=model, optimizer=optimizer, checkpointing_context=context)[0]
     AutoBridge.from_hf_pretrained(args.load).load_hf_weights(model)
     if args.bf16 and optimizer is not None:
         optimizer.reload_model_params()
@@ -79,11 +82,23 @@ def weight_swapper(args, model):
     return SimpleNamespace(backup=backup, restore=restore)
 
 
+@contextmanager
+def reloadable_group():
+    """A wrapped group of all ranks, which only the functions that miles replaces can see through."""
+
+    def unwrapping(function, *args, group, **kwargs):
+        return function(*args, group=group.inner, **kwargs)
+
+    names = ("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter", "reduce_scatter_tensor")
+    with mock.patch.multiple(dist, **{name: partial(unwrapping, getattr(dist, name)) for name in names}):
+        yield SimpleNamespace(inner=dist.group.WORLD, size=dist.get_world_size)
+
+
 def reduce_marked_lora_grads(model):
     assert not any(hasattr(parameter, "_lora_grad_sum_group") for parameter in model[0].parameters())
 
 
-def _load_checkpoint_megatron(ddp_model, optimizer, opt_param_scheduler):
+def _load_checkpoint_megatron(ddp_model, optimizer, checkpointing_context):
     raise AssertionError("a check that needs Megatron-LM's loader brings its own")
 
 

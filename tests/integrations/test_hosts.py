@@ -15,6 +15,7 @@ CHECKS = [
     "resharding-gpt_oss",
     "resharding-qwen3_moe",
     "resharding-qwen3",
+    "resharding-experts_only",
     "base_checkpoint",
     "other_adapters",
     "half_precision",
@@ -22,8 +23,11 @@ CHECKS = [
     "between_engines",
     "miles-gpt_oss-shared_outer",
     "miles-qwen3_moe",
+    "miles-experts_only",
     "miles-bfloat16",
+    "miles-other_settings",
     "miles-megatron_base",
+    "miles-reloadable_groups",
     "miles-settings",
 ]
 

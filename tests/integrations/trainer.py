@@ -52,7 +52,9 @@ def providers_for_cpu(dtype=torch.float32, **settings):
 
     def to_megatron_provider(*args, **kwargs):
         provider = original(*args, **kwargs)
-        for key, value in (CPU_PROVIDER_SETTINGS | precision | plain | settings).items():
+        # gpt-oss keeps its fused activation, which our LoRA has to turn off.
+        kept = {"bias_activation_fusion": True} if provider.activation_func_clamp_value else {}
+        for key, value in (CPU_PROVIDER_SETTINGS | kept | precision | plain | settings).items():
             setattr(provider, key, value)
         return provider
 

@@ -93,11 +93,13 @@ def sync(worker, *, base_sync_done):
     return tensors, config
 
 
-def whole_run(folder, family, server, experts):
+def whole_run(folder, family, server, experts, target="all-linear"):
     settings = [f"rollout.name={server}", f"+model.lora.experts={experts}", "+model.lora.expert_rank=2"]
+    settings += [] if target == "all-linear" else [f"model.lora.target_modules=[{target}]"]
     worker, path = start_worker(folder, family, *settings), Path(folder, f"verl-{family}-{server}")
     randomise_b(worker.actor.engine.module)
-    expected = train_alone(family, LoraSpec(rank=RANK, alpha=ALPHA, experts=experts, expert_rank=2), range(6))
+    spec = LoraSpec(rank=RANK, alpha=ALPHA, targets=[target], experts=experts, expert_rank=2)
+    expected = train_alone(family, spec, range(6))
     errors = {"three steps": step_error(train(worker, range(3)), expected[:3])}
     trained, base = token_losses(worker), oracle.token_losses(tiny_model(family))
     errors["reference"] = relative_error(token_losses(worker, no_lora_adapter=True), base)
@@ -152,6 +154,7 @@ def settings(folder):
         "experts=shared_outer": refusal("+model.lora.experts_shared_outer_loras=True"),
         "lora_B_init_method": refusal("model.lora.lora_B_init_method=xavier"),
         "merge=True": refusal("rollout.name=trtllm"),
+        "sends only base weights": refusal("rollout.checkpoint_engine.backend=nccl"),
         "does not adapt routers": refusal("model.lora.target_modules=[router]"),
         "started for rank 3": refusal("+model.lora.expert_rank=4"),
     }
@@ -171,6 +174,7 @@ CHECKS = {
     "verl-gpt_oss-vllm": lambda folder: whole_run(folder, "gpt_oss", "vllm", "per_expert"),
     "verl-gpt_oss-sglang": lambda folder: whole_run(folder, "gpt_oss", "sglang", "shared_outer"),
     "verl-qwen3_moe-vllm": lambda folder: whole_run(folder, "qwen3_moe", "vllm", "per_expert"),
+    "verl-experts_only": lambda folder: whole_run(folder, "qwen3_moe", "sglang", "per_expert", "experts"),
     "verl-bfloat16": in_bfloat16,
     "verl-settings": settings,
 }

@@ -18,6 +18,7 @@ from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.models.families import adapters_of, get_weights
 from lora_bridge.models.megatron import sites
+from lora_bridge.rehearsal.runtime import cpu_runtime_enabled
 from lora_bridge.spec import LoraSpec
 from tests.megatron import mindspeed, training
 from tests.megatron.bare_layers import check_bare_layers
@@ -111,7 +112,7 @@ def save_and_load():
         save_adapter(engine.wrapped, folder)
         peft_model = PeftModel.from_pretrained(training.reference_model(source), folder)
         errors["peft"] = relative_error(torch.cat([plain_logprobs(peft_model, s).detach() for s in samples]), expected)
-        for parallel in ({"pp": 2, "vpp": 2}, {"cp": 2}):
+        for parallel in ({"pp": 2, "vpp": 2}, {"cp": 2} if cpu_runtime_enabled() else {"ep": 2}):
             target = replace(source, parallel=parallel)
             chunks, settings = training.megatron_chunks(target), training.engine_settings(target)
             loaded = MegatronEngine(chunks, partial(load_adapter, path=folder), settings, MegatronSettings(**parallel))
@@ -141,6 +142,26 @@ def bfloat16():
     losses = [[float(training.train_step(each, 0)[0]) for _ in range(3)] for each in (engine, oracle)]
     dtypes = {str(parameter.dtype) for adapter in adapters_of(chunks) for parameter in adapter.parameters()}
     return {"losses": losses, "dtypes": sorted(dtypes), "unequal_replicas": training.unequal_replicas(engine)}
+
+
+def bypassing_settings():
+    chunks, refusals = training.megatron_chunks(Layout(1, "qwen3_moe", layers="te")), {}
+    settings = {"cuda_graph_impl": "local", "moe_megakernel_backend": "mok", "use_grouped_gemm_for_shared_expert": True}
+    for setting, value in settings.items():
+        with mock.patch.object(chunks[0].decoder.layers[0].config, setting, value, create=True):
+            try:
+                inject(chunks, LoraSpec())
+            except UserError as error:
+                refusals[setting] = str(error)
+    return refusals
+
+
+def gpt_osss_activation():
+    """MiniMax-M3 has it, with gate and up apart."""
+    chunks = training.megatron_chunks(Layout(1, "qwen3_moe", layers="te"))
+    before = [site.layout for site in sites.find_sites(chunks).sites]
+    chunks[0].decoder.layers[0].config.glu_linear_offset = 1.0
+    return {"same_layouts": [site.layout for site in sites.find_sites(chunks).sites] == before}
 
 
 def hybrid_model():
@@ -175,6 +196,7 @@ CHECKS = {
     **{name: (2, partial(with_one_reduction_removed, *removal)) for name, removal in REMOVALS.items()},
     **{name: (2, partial(on_mindspeed, layout)) for name, layout in MINDSPEED_LAYOUTS.items()},
     **{check.__name__: (2, check) for check in (dropout, save_and_load, collectives_of_a_gather, bfloat16)},
+    **{check.__name__: (1, check) for check in (bypassing_settings, gpt_osss_activation)},
     "bare_layers": (2, check_bare_layers),
 }
 if HAS_BRIDGE:

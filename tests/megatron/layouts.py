@@ -20,6 +20,11 @@ class Layout:
     starve: bool = False  # the router sends every token to the first two experts
     needs_bridge: bool = False
 
+    @property
+    def runs_on_gpus(self):
+        """The comparisons are in fp32, for which TE has no context-parallel attention kernel."""
+        return self.parallel.get("cp", 1) == 1
+
 
 SHARED, OUTER = {"experts": "shared"}, {"experts": "shared_outer"}
 ROUTER = {"targets": ["all-linear", "router"]}

@@ -1,7 +1,9 @@
 """Real megatron-core and TE against one process: on NCCL given a GPU for each rank, else on the CPU runtime."""
 
 import json
+from collections import defaultdict
 from functools import cache
+from itertools import repeat
 
 import pytest
 import torch
@@ -10,26 +12,53 @@ from tests.launch import launch
 from tests.megatron.layouts import HAS_BRIDGE, LAYOUTS, MINDSPEED_LAYOUTS, REMOVALS
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    """A check's result on each rank. Imports dominate, so all checks with the same number of ranks share a launch."""
+def has_gpus(ranks):
+    return torch.cuda.device_count() >= ranks
 
-    @cache
-    def run(ranks):
-        folder = tmp_path_factory.mktemp("ranks")
-        env = {"NVIDIA_TF32_OVERRIDE": "0"} if torch.cuda.device_count() >= ranks else {"CUDA_VISIBLE_DEVICES": ""}
+
+def run_checks(folder, ranks, launch=launch):
+    """Each check's result on every rank, or the failure of the launch that it ended."""
+    env, outcomes = {"NVIDIA_TF32_OVERRIDE": "0"} if has_gpus(ranks) else {"CUDA_VISIBLE_DEVICES": ""}, {}
+    while True:
+        failure = None
         try:
             launch("tests.megatron.ranks", folder, ranks=ranks, timeout=1200, env=env)
         except AssertionError as error:
-            return error
-        return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+            failure = error
+        for check in folder.iterdir():
+            files = [check / f"{rank}.json" for rank in range(ranks)]
+            is_done = all(file.exists() for file in files)
+            outcomes.setdefault(check.name, [json.loads(file.read_text()) for file in files] if is_done else failure)
+        if failure is None:
+            return outcomes
+        if failure not in outcomes.values():  # it came outside any check, and would come again
+            return defaultdict(repeat(failure).__next__)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """A check's result on each rank. Imports dominate, so all checks with the same number of ranks share a launch."""
+    run = cache(lambda ranks: run_checks(tmp_path_factory.mktemp("ranks"), ranks))
 
     def of(name, ranks=2):
-        if isinstance(run(ranks), AssertionError):
-            raise run(ranks)
-        return [each[name] for each in run(ranks)]
+        if isinstance(outcome := run(ranks)[name], AssertionError):
+            raise outcome
+        return outcome
 
     return of
+
+
+def test_a_check_that_ends_its_launch_fails_alone(tmp_path):
+    def launch(*_, **__):
+        for name in ("before", "broken", "after"):
+            if not (tmp_path / name).exists():
+                (tmp_path / name).mkdir()
+                assert name != "broken"
+                (tmp_path / name / "0.json").write_text("1")
+
+    outcomes = run_checks(tmp_path, 1, launch)
+    assert isinstance(outcomes.pop("broken"), AssertionError)
+    assert outcomes == {"before": [1], "after": [1]}
 
 
 def assert_equals_one_process(every_rank):
@@ -42,6 +71,8 @@ def assert_equals_one_process(every_rank):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_three_steps_equal_one_process(results, name):
+    if has_gpus(LAYOUTS[name].ranks) and not LAYOUTS[name].runs_on_gpus:
+        pytest.skip("TE has no fp32 attention under context parallelism. Hide the GPUs to run this on the CPU runtime.")
     assert_equals_one_process(results(name, LAYOUTS[name].ranks))
 
 
@@ -100,6 +131,16 @@ def test_a_bfloat16_base_trains_fp32_factors(results):
     assert result["unequal_replicas"] == 0
     assert ours[2] < ours[1] < ours[0]
     assert ours == pytest.approx(in_fp32, rel=0.02)
+
+
+def test_settings_that_bypass_the_adapters_are_refused(results):
+    (refusals,) = results("bypassing_settings", 1)
+    assert len(refusals) == 3
+    assert all(f"the setting {setting} is not supported" in text for setting, text in refusals.items()), refusals
+
+
+def test_gpt_osss_activation_alone_does_not_give_its_names_and_rows(results):
+    assert results("gpt_osss_activation", 1) == [{"same_layouts": True}]
 
 
 needs_bridge = pytest.mark.skipif(not HAS_BRIDGE, reason="needs Megatron-Bridge and its megatron-core")

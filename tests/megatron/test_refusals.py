@@ -91,6 +91,34 @@ def test_auto_picks_an_engine_and_says_which(machine, capsys, gpu, bridge, rehea
     assert f"Engine: {expected}" in capsys.readouterr().out
 
 
+@pytest.fixture
+def choose_with_cudnn(machine, monkeypatch):
+    def choose(version, name, *overrides):
+        machine(gpu=True, bridge=True, ranks=2)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
+        monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)
+        monkeypatch.setattr(engine_choice, "check_capacity", lambda *_: None)
+        return engine_choice.choose_engine(load_recipe(name, overrides), rehearse=False)
+
+    return choose
+
+
+def test_auto_avoids_megatron_where_sinks_would_run_unfused(choose_with_cudnn):
+    assert choose_with_cudnn(91701, "gpt-oss-20b-sft") == "transformers"
+    assert choose_with_cudnn(91800, "gpt-oss-20b-sft") == "megatron"
+    assert choose_with_cudnn(91701, "qwen3-30b-a3b-sft") == "megatron"
+
+
+def test_unfused_sinks_give_a_warning_and_refuse_context_parallelism(choose_with_cudnn, capsys):
+    assert choose_with_cudnn(91800, "gpt-oss-20b-sft", "parallel.cp=2") == "megatron"
+    assert "Warning" not in capsys.readouterr().out
+    assert choose_with_cudnn(91701, "gpt-oss-20b-sft", "parallel.ep=2") == "megatron"
+    assert "will run unfused" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"cuDNN 9\.18.*parallel\.cp=1"):
+        choose_with_cudnn(91701, "gpt-oss-20b-sft", "parallel.cp=2")
+
+
 @pytest.mark.parametrize("name", ["gpt-oss-20b-sft", "qwen3-30b-a3b-sft", "gpt-oss-20b"])
 def test_without_a_gpu_the_large_recipes_give_the_rehearsal_command(machine, monkeypatch, name):
     machine(gpu=False, bridge=True)

@@ -13,6 +13,7 @@ from lora_bridge.api import save_adapter
 from lora_bridge.errors import UserError
 from lora_bridge.integrations.hooks import intercept
 from lora_bridge.integrations.megatron_bridge.merging import Merger
+from lora_bridge.integrations.megatron_bridge.optimizer import leave_out_stub_optimizers
 from lora_bridge.integrations.megatron_bridge.stream import adapter_tensors, megatron_name, receiver_of
 from lora_bridge.models.families import chunks_of, get_weights
 from lora_bridge.models.megatron.checkpointing import is_adapted, unwrapped
@@ -22,7 +23,8 @@ _MODEL_BRIDGE = "megatron.bridge.models.conversion.model_bridge:MegatronModelBri
 
 
 def install() -> None:
-    """Makes Bridge's exports know our adapters. Applying a `LoRA` calls it; after a plain `inject`, call it once."""
+    """Hooks Bridge's exports and checkpoints. Applying a `LoRA` calls it; after a plain `inject`, call it once."""
+    leave_out_stub_optimizers()
     intercept(f"{_AUTO_BRIDGE}.export_adapter_weights", ["model", "cpu"], _export_adapter_weights)
     intercept(f"{_AUTO_BRIDGE}.export_hf_weights", ["model", "conversion_tasks"], _export_hf_weights)
     intercept(f"{_AUTO_BRIDGE}.save_hf_adapter", ["model", "path", "base_model_name_or_path"], _save_hf_adapter)
@@ -93,7 +95,7 @@ def _save_hf_adapter(original: Callable[..., Any], call: dict[str, Any]) -> Any:
         return original(**call)
     _refuse_options(call)
     base_model = call["base_model_name_or_path"] or getattr(call["self"].hf_pretrained, "model_name_or_path", None)
-    _finish_parameter_gather(chunks)
+    _merger(_current_weights(chunks), call["self"].hf_pretrained)  # checks the names
     return save_adapter(chunks, call["path"], base_model=str(base_model) if base_model else None)
 
 

@@ -58,6 +58,7 @@ class LoRA(PEFT):
             load_adapter(chunks, self.init_from)
         set_receiver(chunks, self._receiver())
         for chunk in chunks:
+            _unfuse_clamped_activation(chunk)
             chunk.train(training)
             if not training:
                 chunk.requires_grad_(False)
@@ -96,6 +97,14 @@ class HostedLoRA(LoRA):
 
     def _receiver(self) -> Receiver:
         return self.receiver
+
+
+def _unfuse_clamped_activation(chunk: nn.Module) -> None:
+    """The fused activation clamps before it adds the bias, and gpt-oss after. Layers read this setting on each call."""
+    for module in chunk.modules():
+        config: Any = getattr(module, "config", None)
+        if getattr(config, "activation_func_clamp_value", None) is not None and config.add_bias_linear:
+            config.bias_activation_fusion = False
 
 
 def check_options(options: Mapping[str, Any], where: str, *, set_by_host: Mapping[str, str]) -> None:

@@ -95,7 +95,8 @@ def _obstacles(chunks: Sequence[nn.Module], receiver: Receiver) -> Iterator[str]
 
 def _bridge_tensors(weights: AdapterWeights, config: Any) -> dict[str, Tensor]:
     """One pair for each tensor of the checkpoint, so that B·A has that tensor's rows."""
-    tensors, leaves = {}, vllm_expert_leaves(config.model_type)
+    tensors: dict[str, Tensor] = {}
+    leaves = vllm_expert_leaves(config.model_type)
     for name, factors in weights.items():
         if not factors.projection.num_experts:
             tensors |= pair(name, factors.a, factors.b)

@@ -43,8 +43,8 @@ class Shard:
 
 
 def is_gpt_oss(config: Any) -> bool:
-    """Only gpt-oss adds one to the linear half of its GLU. It interleaves gate and up, and names its router so."""
-    return getattr(config, "glu_linear_offset", 0) == 1
+    """It interleaves gate and up, and has its own name for the router. MiniMax-M3 has its GLU, but not its sinks."""
+    return getattr(config, "glu_linear_offset", 0) == 1 and getattr(config, "softmax_type", None) == "learnable"
 
 
 def whole_width(leaf: str, config: Any) -> int:

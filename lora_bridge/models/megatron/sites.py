@@ -21,8 +21,11 @@ from lora_bridge.vendors import layers
 # Settings under which a layer's forward is bypassed, or its rows are not where the adapter would put them.
 _UNSUPPORTED_SETTINGS = (
     "attention_output_gate",
+    "cuda_graph_impl",  # a replayed graph would not notice that the adapters are disabled
     "moe_latent_size",
+    "moe_megakernel_backend",
     "moe_mlp_glu_interleave_size",
+    "use_grouped_gemm_for_shared_expert",
     "use_transformer_engine_op_fuser",
 )
 
@@ -83,11 +86,15 @@ def _block_sites(block: _Found) -> Iterator[Site]:
     # A hybrid model spells one Hugging Face layer as two: attention alone, then the MLP alone.
     if not all(any(True for _ in part.parameters()) for part in (layer.self_attention, layer.mlp)):
         index //= 2
-    unsupported = next((name for name in _UNSUPPORTED_SETTINGS if getattr(layer.config, name, None)), None)
+    unsupported = next((name for name in _UNSUPPORTED_SETTINGS if _is_on(layer.config, name)), None)
     for found in replace(block, path="").walk():
         site = _site_in_block(found, f"model.layers.{index}", layer.config)
         if site is not None:
             yield replace(site, obstacle=f"the setting {unsupported} is not supported.") if unsupported else site
+
+
+def _is_on(config: Any, setting: str) -> bool:
+    return getattr(config, setting, None) not in (None, False, "none")
 
 
 def _site_in_block(found: _Found, prefix: str, config: Any) -> Site | None:

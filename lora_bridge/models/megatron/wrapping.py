@@ -41,7 +41,8 @@ def attach_to_router(router: Any, adapter: Adapter) -> None:
 
 
 def _extend(module: Any, mixin: type) -> None:
-    module.__class__ = _subclass(type(module), mixin)
+    base: type = type(module)
+    module.__class__ = _subclass(base, mixin)
 
 
 @cache
