@@ -1,15 +1,12 @@
 """The public functions. Each takes a transformers model, or a Megatron model or its list of chunks."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-import torch.distributed as dist
-
 from lora_bridge.adapters.adapter import disabled
-from lora_bridge.adapters.transfer import gather_objects
+from lora_bridge.adapters.first_rank import on_first_rank
 from lora_bridge.adapters.weights import initial_factors
 from lora_bridge.errors import UserError
 from lora_bridge.formats.peft import write_peft
@@ -61,7 +58,7 @@ def save_adapter(model: Model, path: str | PathLike[str], *, base_model: str | N
         write_peft(weights, Path(path).expanduser(), base_model, moe_model=moe_model)
 
     if families.is_megatron(model):
-        _on_first_rank(write)
+        on_first_rank(write)
     else:
         write()
 
@@ -75,15 +72,3 @@ def load_adapter(model: _Model, path: str | PathLike[str]) -> _Model:
     config = None if families.is_megatron(model) else getattr(model, "config", None)
     families.set_weights(model, sites, read_adapter(path, sites.projections, getattr(config, "model_type", None)))
     return model
-
-
-def _on_first_rank(action: Callable[[], None]) -> None:
-    """Runs `action` on rank 0. All ranks return once it is done, or raise its error."""
-    failure = None
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        try:
-            action()
-        except UserError as error:
-            failure = str(error)
-    if failure := gather_objects(failure)[0]:
-        raise UserError(failure)

@@ -33,7 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     base = find_base(adapter, arguments.base_model, trust_remote_code=arguments.trust_remote_code)
     weights = interpret(adapter, base.projections, base.config.model_type)
-    export_adapter(weights, out, arguments.format, config=base.config, base_model=base.source.path)
+    source = base.source
+    export_adapter(weights, out, arguments.format, config=base.config, base_model=source.path, revision=source.revision)
     print(f"Wrote {len(weights)} projections to {out}. To use it:")
     print(f"  {usage(weights, arguments.format, read_json(out / CONFIG_FILE), str(out))}")
     return 0

@@ -4,6 +4,7 @@ import argparse
 import os
 
 from lora_bridge.recipe import dump_recipe, load_recipe
+from lora_bridge.training.grpo.checks import check_grpo_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     if arguments.show:
+        check_grpo_settings(recipe)
         if os.environ.get("RANK", "0") == "0":
             print(dump_recipe(recipe), end="")
         return 0

@@ -67,6 +67,10 @@ def _usual(names: Collection[str], candidates: tuple[str, ...], part: str) -> st
     return found[0] if found else None
 
 
+def usual_completion(names: Collection[str]) -> str | None:
+    return _usual(names, _COMPLETIONS, "completion")
+
+
 def _listed(names: Collection[str]) -> str:
     return ", ".join(repr(name[:40]) for name in list(names)[:20]) or "no fields"
 
@@ -74,25 +78,27 @@ def _listed(names: Collection[str]) -> str:
 @lru_cache(maxsize=256)
 def find_layout(names: tuple[str, ...], columns: ColumnsSection, for_sft: bool) -> Layout:
     """The layout of a row with these plain column names. Columns that the recipe names come first."""
-    parts = ("messages", "prompt", "completion", "text") if for_sft else ("messages", "prompt", "label")
+    # In GRPO the answer that SFT would learn is the label, unless another is named.
+    label_part = "completion" if columns.completion and not columns.label else "label"
+    parts = ("messages", "prompt", "completion", "text") if for_sft else ("messages", "prompt", label_part)
     named = {part: _named(names, columns, part) for part in parts}
-    messages, prompt, completion, text = (named.get(part) for part in ("messages", "prompt", "completion", "text"))
-    if sum(map(bool, (messages, prompt or completion, text))) > 1:
-        raise RowError("data.columns names more than one of messages, prompt/completion and text. Keep one.")
+    messages, prompt, text = (named.get(part) for part in ("messages", "prompt", "text"))
+    completion = named["completion"] if for_sft else None
+    if (messages and prompt) or (text and (messages or prompt or completion)):
+        raise RowError("data.columns can name messages or prompt, with a completion, or else text. Keep one of these.")
     if text:
         return Layout(text=text)
     free = [name for name in names if name not in named.values()]
-    label = None if for_sft else named["label"] or next((name for name in _LABELS if name in free), None)
-    if not (messages or prompt or completion):
+    label = None if for_sft else named[label_part] or next((name for name in _LABELS if name in free), None)
+    if not (messages or prompt or (completion and any(name in free for name in _PROMPTS))):
         messages = _usual(free, _MESSAGES, "messages")
     if messages:
-        return Layout(messages=messages, label=label)
+        return Layout(messages=messages, completion=completion, label=label)
     prompt = prompt or _usual(free, _PROMPTS, "prompt") or _usual(free, ("input",), "prompt")
     if for_sft:
-        completion = completion or _usual(free, _COMPLETIONS, "completion")
+        completion = completion or usual_completion(free)
     if prompt and (completion or not for_sft):
-        contexts = [name for name in ("input", "context") if name in free and name != prompt]
-        context = contexts[0] if contexts and (prompt == "instruction" or not named["prompt"]) else None
+        context = next((name for name in ("input", "context") if name in free and name != prompt), None)
         return Layout(prompt=prompt, context=context, completion=completion, label=label)
     if for_sft and "text" in free and not (prompt or completion):
         return Layout(text="text")

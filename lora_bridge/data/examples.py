@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from lora_bridge.data.columns import Layout, cell, find_layout, is_header, with_plain_names
+from lora_bridge.data.columns import Layout, cell, find_layout, is_header, usual_completion, with_plain_names
 from lora_bridge.data.messages import Conversation, as_conversation, as_objects, as_structure, as_text
 from lora_bridge.data.rows import RowError, check_limits
 from lora_bridge.data.sources import Source
@@ -60,7 +60,8 @@ def _history(values: dict[str, Any]) -> list[dict[str, Any]]:
 def _conversation(values: dict[str, Any], layout: Layout, section: DataSection) -> Conversation:
     if layout.prompt:
         messages = _turns(values, layout.prompt, "user").messages
-        if context := _optional_text(values, layout.context):
+        is_object = layout.context and isinstance(values[layout.context], dict)
+        if not is_object and (context := _optional_text(values, layout.context)):
             messages[-1]["content"] = "\n\n".join(filter(None, [messages[-1]["content"], context]))
         if len(messages) == 1 and not messages[0]["content"].strip():
             raise RowError(f"field {layout.prompt!r} is empty. Fill it, or remove the row.")
@@ -84,10 +85,32 @@ def _conversation(values: dict[str, Any], layout: Layout, section: DataSection) 
 
 
 def _sft_example(values: dict[str, Any], layout: Layout, section: DataSection) -> Conversation | str:
-    return as_text(cell(values, layout.text), layout.text) if layout.text else _conversation(values, layout, section)
+    if layout.text:
+        return as_text(cell(values, layout.text), layout.text)
+    conversation = _conversation(values, layout, section)
+    if layout.messages:
+        _add_answer(conversation, values, layout)
+    return conversation
+
+
+def _add_answer(conversation: Conversation, values: dict[str, Any], layout: Layout) -> None:
+    """A conversation that waits for an answer takes it from the row's completion, if there is one."""
+    if conversation.messages[-1]["role"] == "assistant":
+        if layout.completion:
+            raise RowError(f"field {layout.messages!r} already ends with an answer. Unset data.columns.completion.")
+        return
+    filled = [name for name, value in values.items() if value is not None and name != layout.messages]
+    if column := layout.completion or usual_completion(filled):
+        answer = _turns(values, column, "assistant")
+        conversation.messages.extend(answer.messages)
+        conversation.trained.extend(answer.trained)
 
 
 def _label(value: Any, field: str) -> str | None:
+    if isinstance(value, list) and _holds_messages(value):
+        value = as_conversation(value, field).messages[-1]["content"]
+    elif isinstance(value, list) and len(value) == 1 and not isinstance(value[0], list | dict):
+        value = value[0]
     if value is None or value != value:
         return None
     if isinstance(value, list | dict):

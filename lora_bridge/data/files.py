@@ -1,6 +1,5 @@
 """One local file: its compression, encoding and format."""
 
-import codecs
 import gzip
 import io
 import zlib
@@ -12,18 +11,12 @@ from lora_bridge.data.json_rows import read_json_rows
 from lora_bridge.data.rows import Row
 from lora_bridge.data.table_rows import HeaderTest, read_table_rows
 from lora_bridge.errors import UserError
+from lora_bridge.recipe.encoding import detect_encoding
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv"}
 DATA_SUFFIXES = _JSON_SUFFIXES | _TABLE_SUFFIXES | {".parquet", ".gz", ".txt", ".xlsx"}
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -31,15 +24,6 @@ _UNSUPPORTED = {
     b"\xfd7zXZ": "compressed with xz",
     b"version https://git-lfs": "a Git LFS pointer, not the data (run `git lfs pull`)",
 }
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if 0 in head[:2]:
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
 
 
 def without_nulls(value: Any) -> Any:
@@ -73,7 +57,7 @@ def _read(path: Path, is_header: HeaderTest) -> Iterator[Row]:
         for magic, kind in _UNSUPPORTED.items():
             if head.startswith(magic):
                 raise UserError(f"{path} is {kind}. Give JSONL, JSON, CSV or Parquet; text may be gzipped.")
-        encoding = _encoding(head)
+        encoding = detect_encoding(head)
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         looks_like_json = head.decode(encoding, "ignore").lstrip().startswith(("{", "["))
         # Bytes that are not UTF-8 become surrogates, which are refused later, where the line and field are known.

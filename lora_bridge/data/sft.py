@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lora_bridge.data.check import check_data
 from lora_bridge.data.encoder import Rendered
 from lora_bridge.data.examples import read_sft_examples
 from lora_bridge.data.messages import Conversation
@@ -17,8 +16,6 @@ from lora_bridge.data.splits import NOTHING_TO_SUPERVISE, TOO_LONG, Split, Task,
 from lora_bridge.data.store import Record
 from lora_bridge.data.template import Template
 from lora_bridge.recipe.schema import DataSection
-
-__all__ = ["SftData", "check_data", "load_sft_data"]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar, overload
 
@@ -73,6 +73,10 @@ class Split(Sequence[Item]):
         if isinstance(index, slice):
             return [self[place] for place in range(len(self))[index]]
         return self._item(*self._store.read(int(self._indices[index])))
+
+    def map(self, change: Callable[[Item], Item]) -> "Split[Item]":
+        """The same rows, each changed as it is read. The fingerprint does not show the change."""
+        return replace(self, _item=lambda token_ids, extra: change(self._item(token_ids, extra)))
 
     def summary(self) -> str:
         return f"{len(self):,} rows kept, {self._remarks}"

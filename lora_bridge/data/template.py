@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import date
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from lora_bridge.data.messages import Conversation, Message, check_unicode
 from lora_bridge.data.rows import RowError
 from lora_bridge.data.turns import TurnFinder
 from lora_bridge.errors import UserError
+from lora_bridge.recipe.encoding import detect_encoding
 from lora_bridge.recipe.schema import DataSection
 
 # Templates that print today's date get this one, or the data would change overnight and a run could not resume.
@@ -32,8 +34,7 @@ def read_template_file(name: str) -> str:
             content = file.read(_MAX_TEMPLATE_BYTES + 1)
         if len(content) > _MAX_TEMPLATE_BYTES:
             raise UserError(f"data.chat_template: {name} is over the limit of 1 MiB. Give the path of a .jinja file.")
-        encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        return content.decode(encoding).replace("\r\n", "\n")
+        return content.decode(detect_encoding(content)).replace("\r\n", "\n")
     except (OSError, UnicodeError, RuntimeError) as error:
         raise UserError(f"data.chat_template: cannot read it ({error}). Give the path of a .jinja file.") from None
 
@@ -78,6 +79,13 @@ class Template:
     def identity(self) -> list[Any]:
         """All that the renders depend on, besides the recipe and the vocabulary."""
         return [self._sources, self._stops, self._tokenizer.special_tokens_map, self._start_of_text]
+
+    def turn_end_ids(self) -> set[int]:
+        """The tokens with which the template ends the assistant's last turn. A model's config may not list them."""
+        with suppress(UserError):  # Sampling can use a template that renders prompts only.
+            if self._sources:
+                return set(self._tokenizer.convert_tokens_to_ids(list(self._turn_finder.stops)))
+        return set()
 
     @cached_property
     def _start_of_text(self) -> str:

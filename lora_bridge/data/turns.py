@@ -53,11 +53,11 @@ class TurnFinder:
 
         last_end = single.rpartition(answer)[2]
         earlier_end = double.partition(answer)[2].partition(next_question)[0]
-        self._stops = {*stops, *special_token.findall(last_end)[:1]}
+        self.stops = {*stops, *special_token.findall(last_end)[:1]}
         with suppress(RowError):  # Not every template knows tools.
             call_end = render([_TRIAL[0], _TRIAL_CALL], False).partition(answer)[2]
-            self._stops.update(special_token.findall(call_end)[-1:])
-        closers = self._stops | set(special_token.findall(earlier_end)[:1])
+            self.stops.update(special_token.findall(call_end)[-1:])
+        closers = self.stops | set(special_token.findall(earlier_end)[:1])
         # With no token to end a turn, the text that leads to the next one ends it, and is not supervised.
         self._separator = earlier_end if earlier_end.strip() and not special_token.search(earlier_end) else None
         self._closer = re.compile(any_of(filter(None, [*closers, self._separator])))
@@ -78,7 +78,7 @@ class TurnFinder:
                 return closer.start()
             position = closer.end()
             # gpt-oss closes its analysis and writes the next header itself, all within one turn.
-            if closer.group() in self._stops or not (self._header and text.startswith(self._header, position)):
+            if closer.group() in self.stops or not (self._header and text.startswith(self._header, position)):
                 return position
         return len(text)
 

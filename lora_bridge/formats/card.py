@@ -36,8 +36,12 @@ def model_card(weights: AdapterWeights, format: str, adapter_config: Mapping[str
 
 def usage(weights: AdapterWeights, format: str, adapter_config: Mapping[str, Any], folder: str = "FOLDER") -> str:
     base = adapter_config["base_model_name_or_path"] or "BASE_MODEL"
+    revision = adapter_config.get("revision")
     if format == "peft":
-        return f"peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base!r}), {folder!r})"
+        arguments = f"{base!r}, revision={revision!r}" if revision else repr(base)
+        return f"peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({arguments}), {folder!r})"
+    if revision:
+        base += f" --revision {revision}"
     if format == "vllm":
         rank = next(choice for choice in _VLLM_RANK_CHOICES if choice >= adapter_config["r"])
         return f"vllm serve {base} --enable-lora --max-lora-rank {rank} --lora-modules adapter={folder}"

@@ -27,9 +27,12 @@ def export_adapter(
     *,
     config: Any,
     base_model: str | None = None,
+    revision: str | None = None,
 ) -> None:
     """Writes the adapter and a model card. `config` is the base model's transformers config."""
     adapter = _convert(weights, format, config, base_model)
+    if revision is not None:
+        adapter.config["revision"] = revision
     with staged_folder(Path(folder).expanduser()) as staging:
         write_files(adapter, staging)
         (staging / "README.md").write_text(model_card(weights, format, adapter.config), encoding="utf-8")

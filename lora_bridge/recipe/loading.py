@@ -11,7 +11,14 @@ from pydantic import ValidationError
 
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.keys import KEYS, SECTIONS, RecipeKey, describe_unknown, mapping_that_holds
-from lora_bridge.recipe.locations import INPUT_PATH_KEYS, absolute, find_recipe, resolve_input, resolve_reward
+from lora_bridge.recipe.locations import (
+    INPUT_PATH_KEYS,
+    absolute,
+    find_recipe,
+    is_shipped_folder,
+    resolve_input,
+    resolve_reward,
+)
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.recipe.secrets import holds_secret, redact
 from lora_bridge.recipe.yaml_text import MAX_BYTES, Unquoted, format_yaml, guess_types, parse_yaml, read_text
@@ -19,6 +26,10 @@ from lora_bridge.recipe.yaml_text import MAX_BYTES, Unquoted, format_yaml, guess
 FORMAT_VERSION = 1
 MAX_FILES = 16
 MAX_PROBLEMS = 50
+
+_OUTPUT_PATH_KEYS = ("output_dir", "rollout.adapter_dir")
+_COLUMN_KEYS = [name for name in KEYS if name.startswith("data.columns.")]
+_SOURCE_KEYS = ["data.subset", "data.split", "data.eval_split", *_COLUMN_KEYS]
 
 
 def load_recipe(name_or_file: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Recipe:
@@ -97,7 +108,8 @@ class _Draft:
         elif text.startswith(("{", "[", "'", '"')):
             value = parse_yaml(text, where)
         is_section = name in SECTIONS and isinstance(value, dict)
-        for key, item, _ in _flatten(value, f"{name}.") if is_section else [(name, value, 0)]:
+        has_keys = is_section and not _empties_columns(name, value)
+        for key, item, _ in _flatten(value, f"{name}.") if has_keys else [(name, value, 0)]:
             with self.collecting(where):
                 if is_section or name not in SECTIONS:
                     self._set(key, item, where, None)
@@ -141,6 +153,9 @@ class _Draft:
                 f"{name} seems to hold a credential, and recipes are printed and saved. "
                 "Put it in the environment instead, such as in HF_TOKEN or WANDB_API_KEY."
             )
+        if _empties_columns(name, value):
+            self._forget(_COLUMN_KEYS)
+            return
         if name in SECTIONS:
             raise UserError(_describe_section(name))
         if name in KEYS:
@@ -153,12 +168,22 @@ class _Draft:
             value = self._entries(key) | key.read({name.removeprefix(f"{key.name}."): value})
         else:
             raise UserError(describe_unknown(name))
-        if name == "output_dir" and "\0" in value:
-            raise UserError("output_dir has a null character. Put single quotes around a value with backslashes.")
+        if name in _OUTPUT_PATH_KEYS and value is not None:
+            if "\0" in value:
+                raise UserError(f"{name} has a null character. Put single quotes around a value with backslashes.")
+            value = absolute(value)
+        if name == "data.path" and value != self.values.get(name) and not is_shipped_folder(folder):
+            # What a shipped recipe says of its own data is not true of the user's.
+            self._forget([k for k in _SOURCE_KEYS if k in self.origins and is_shipped_folder(self.origins[k][1])])
         if key.name == "grpo.reward":
             value = resolve_reward(value, folder)
-        self.values[key.name] = absolute(value) if name == "output_dir" else value
+        self.values[key.name] = value
         self.origins[key.name] = (where, folder)
+
+    def _forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.values.pop(name, None)
+            self.origins.pop(name, None)
 
     def _entries(self, key: RecipeKey) -> dict[str, Any]:
         current = self.values.get(key.name, key.field.default)
@@ -171,11 +196,15 @@ class _Draft:
         return UserError(redact(text))
 
 
+def _empties_columns(name: str, value: Any) -> bool:
+    return name == "data.columns" and value == {}
+
+
 def _flatten(mapping: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any, int]]:
     """The dotted name, value and line of everything in `mapping` that is not a section."""
     for key, value in mapping.items():
         name = prefix + key
-        if name in SECTIONS and isinstance(value, dict):
+        if name in SECTIONS and isinstance(value, dict) and not _empties_columns(name, value):
             yield from _flatten(value, f"{name}.")
         elif not (name in SECTIONS and isinstance(value, Unquoted) and value.is_null):
             yield name, value, key.line

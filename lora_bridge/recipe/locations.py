@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lora_bridge.errors import UserError, did_you_mean
 
-# Each may also be something other than a path: a Hub name, generated:NAME, a template's text.
+# Some may also be something other than a path: a Hub name or generated:NAME.
 INPUT_PATH_KEYS = ("model.path", "data.path", "data.eval_path", "data.chat_template", "lora.init_from")
 
 _PACKAGED = Path(__file__).resolve().parent / "shipped"
@@ -17,6 +17,10 @@ _SHIPPED_FOLDER = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[2] / "r
 def shipped_recipes() -> dict[str, Path]:
     """The file of each recipe that comes with the package, by name."""
     return dict(sorted((path.stem, path) for path in _SHIPPED_FOLDER.glob("*.yaml")))
+
+
+def is_shipped_folder(folder: Path | None) -> bool:
+    return folder is not None and folder.resolve() == _SHIPPED_FOLDER.resolve()
 
 
 def find_recipe(name_or_file: str, folder: Path | None = None) -> Path:
@@ -47,7 +51,8 @@ def resolve_input(text: str, folder: Path | None) -> str:
     """`text` as an absolute path if it names something in `folder` or the working directory, else unchanged."""
     if not text.strip() or "\0" in text or re.match(r"generated:|\w+://", text):
         return text
-    found = [absolute(text, base) for base in (folder, Path.cwd()) if base and _exists(text, base)]
+    bases = filter(None, (folder, Path.cwd()))
+    found = [absolute(text, base) for base in bases if os.path.exists(base / os.path.expanduser(text))]
     if len(set(map(os.path.realpath, found))) > 1:
         raise UserError(f"{text!r} could be {found[0]} or {found[1]}. Write the one that you mean in full.")
     if found:
@@ -63,8 +68,3 @@ def resolve_reward(spec: str | dict[str, float], folder: Path | None) -> str | d
         return f"{resolve_input(file, folder)}:{function}" if file.endswith(".py") else name
 
     return resolve(spec) if isinstance(spec, str) else {resolve(name): weight for name, weight in spec.items()}
-
-
-def _exists(text: str, folder: Path) -> bool:
-    path = os.path.expanduser(text)
-    return os.path.exists(folder / path) or ("*" in path and any(glob.iglob(path, root_dir=folder)))

@@ -113,6 +113,10 @@ class GrpoSection(Section):
     routing_replay: bool = False
     max_logprob_gap: PositiveFloat = 0.05
 
+    @property
+    def num_mini_batches(self) -> int:
+        return self.mini_batches or self.updates_per_rollout
+
 
 class RolloutSection(Section):
     backend: Literal["local", "vllm", "sglang"] = "local"

@@ -3,7 +3,6 @@
 PyYAML alone would read `1e-4` as text, `007` as 7 and `no` as false, and keep the last of two equal keys.
 """
 
-import codecs
 import gzip
 import io
 import re
@@ -14,6 +13,7 @@ from typing import Any
 import yaml
 
 from lora_bridge.errors import UserError
+from lora_bridge.recipe.encoding import detect_encoding
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
@@ -68,7 +68,7 @@ def read_text(path: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise UserError(f"{path}: a recipe may have at most {MAX_BYTES // 1024} KiB. Is this a data file?")
     try:
-        return raw.decode(_encoding(raw))
+        return raw.decode(detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
@@ -91,15 +91,6 @@ def parse_yaml(text: str, source: str) -> Any:
 
 def format_yaml(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES)
-
-
-def _encoding(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a byte-order mark, the zero half of an ASCII first character gives UTF-16 away.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(raw.find(b"\0", 0, 2), "utf-8-sig")
 
 
 def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:

@@ -6,8 +6,10 @@ from fractions import Fraction
 
 # A minus after a digit or a bracket is a subtraction, not a sign.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?")
-# "#### 2. Add the rest" is a Markdown heading, not GSM8K's answer mark.
-_HASH_MARK = re.compile(rf"####[ *]{{0,8}}((?>{_NUMBER.pattern}))(?![.):] +\S)")
+# A Markdown heading may start with a number too, but goes on after it, and is not the last line.
+_HASH_MARK = re.compile(rf"####[ *]{{0,8}}((?>{_NUMBER.pattern}))[ \t\r*.%]*+$", re.MULTILINE)
+_HASH_MARK_WITH_MORE = re.compile(rf"####[ *]{{0,8}}(?P<number>(?>{_NUMBER.pattern}))(?![.):] +\S)(?P<more>.*)")
+_WORDS = re.compile(r"[*%,]*\s+\(?[^\W\d]{2}")
 _MAX_DIGITS = 1000
 
 
@@ -38,14 +40,18 @@ def checksum(completion: str) -> float:
 
 
 def marked_answer(text: str) -> str | None:
-    r"""What is in the last <answer> tags, else after the last ####, else in the last \boxed{}."""
+    r"""What is in the last <answer> tags, else the later of `#### NUMBER` and \boxed{}, else after a closing ####."""
     _, opened, rest = text.rpartition("<answer>")
     if opened and "</answer>" in rest:
         inside = rest.partition("</answer>")[0].strip()
         return _last_boxed(inside) or inside
-    if numbers := _HASH_MARK.findall(_plain_numbers(text)):
+    boxed = _last_boxed(text)
+    plain = _plain_numbers(text.rpartition("\\boxed{")[2] if boxed else text)
+    if numbers := _HASH_MARK.findall(plain):
         return numbers[-1]
-    return _last_boxed(text)
+    if not boxed and (mark := _HASH_MARK_WITH_MORE.search(plain.rstrip().rpartition("\n")[2])):
+        return mark["number"] if _WORDS.match(mark["more"]) else (mark["number"] + mark["more"]).rstrip("*.")
+    return boxed
 
 
 def reference_answer(label: str) -> str:

@@ -76,6 +76,11 @@ class Reward:
 
 def load_reward(spec: str | Mapping[str, float], *, timeout_seconds: float) -> Reward:
     """A built-in name, `file.py:name` or `module:name`, or such names with weights. The timeout is per answer."""
+    return Reward(checked_weights(spec, timeout_seconds), timeout_seconds)
+
+
+def checked_weights(spec: str | Mapping[str, float], timeout_seconds: float) -> Mapping[str, float]:
+    """Each part's weight. Refuses what can be told without importing any part."""
     weights = {spec: 1.0} if isinstance(spec, str) else spec
     if not 0 < timeout_seconds <= _MAX_TIMEOUT_SECONDS:
         raise UserError(f"A reward's timeout must be above 0 and at most a day, not {timeout_seconds} s.")
@@ -85,7 +90,7 @@ def load_reward(spec: str | Mapping[str, float], *, timeout_seconds: float) -> R
             raise UserError(f"The weight of the reward {name!r} must be a finite number, not {weight!r}.")
     if not any(weights.values()):
         raise UserError("The reward would always be 0. Give at least one part a weight, as in {math: 1}.")
-    return Reward(weights, timeout_seconds)
+    return weights
 
 
 def _check_name(name: str) -> None:

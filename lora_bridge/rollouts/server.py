@@ -1,5 +1,6 @@
 """Sampling on a running vLLM or SGLang server, which reads each new adapter from a folder. Only rank 0 talks to it."""
 
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 import torch.distributed as dist
 
-from lora_bridge.adapters.transfer import gather_objects
+from lora_bridge.adapters.first_rank import on_first_rank
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.errors import UserError
 from lora_bridge.rollouts.connection import Connection, RefusedError
@@ -20,10 +21,14 @@ from lora_bridge.rollouts.protocol import Completion, Decoding, Request
 
 _Result = TypeVar("_Result")
 _HEARTBEAT_SECONDS = 30
+_ADAPTER_NAME = re.compile("lora-bridge-[0-9a-f]{16}")
 
 
 class ServerSampler:
-    """`export` writes an adapter in the server's layout. The server must see `folder` under the same path."""
+    """`export` writes an adapter in the server's layout. The server must see `folder` under the same path.
+
+    Other runs may share `folder`. The file `record` is this run's alone, and names the adapter that it has there.
+    """
 
     def __init__(
         self,
@@ -31,18 +36,23 @@ class ServerSampler:
         connection: Connection,
         export: Callable[[AdapterWeights, Path], object],
         folder: Path,
+        record: Path,
         *,
         vocabulary_size: int,
         concurrency: int,
     ) -> None:
         self._dialect, self._connection, self._export, self._folder = dialect, connection, export, folder.absolute()
         self._vocabulary_size, self._concurrency = vocabulary_size, concurrency
+        self._record = record
         self._adapter: str | None = None
-        _on_first_rank(lambda: connection.request_json("/v1/models"))
+
+    def connect(self) -> None:
+        """Fails if the server is not there. Removes the adapter that a killed start of this run left."""
+        _on_first_rank_with_heartbeat(self._connect)
 
     def update(self, weights: Callable[[], AdapterWeights]) -> None:
         values = weights()
-        _on_first_rank(lambda: self._replace_adapter(values))
+        _on_first_rank_with_heartbeat(lambda: self._replace_adapter(values))
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
         rows = [(request, seed) for request in requests for seed in request.seeds]
@@ -52,7 +62,7 @@ class ServerSampler:
             with ThreadPool(max(1, min(self._concurrency, len(rows)))) as pool:
                 return dict(pool.imap_unordered(lambda i: (i, self._generate(*rows[i], decoding)), range(len(rows))))
 
-        completions = _on_first_rank(generate_all)
+        completions = _on_first_rank_with_heartbeat(generate_all)
         ordered = (completions[index] for index in range(len(rows)))
         return [[next(ordered) for _ in request.seeds] for request in requests]
 
@@ -62,10 +72,22 @@ class ServerSampler:
         with suppress(OSError):
             self._folder.rmdir()
 
+    def _connect(self) -> None:
+        self._connection.request_json("/v1/models")
+        with suppress(OSError, UserError):
+            if _ADAPTER_NAME.fullmatch(name := self._record.read_text(errors="replace")):
+                self._adapter = name
+                self._unload(patient=False)
+
     def _replace_adapter(self, weights: AdapterWeights) -> None:
         self._unload(patient=True)
         # A name and a path never used before, so nothing that the server has cached under either can be stale.
         self._adapter = name = f"lora-bridge-{secrets.token_hex(8)}"
+        try:
+            self._record.parent.mkdir(parents=True, exist_ok=True)
+            self._record.write_text(name)
+        except OSError as error:
+            raise UserError(f"Cannot write {self._record}: {error}") from None
         self._export(weights, self._folder / name)
         try:
             self._connection.request(
@@ -87,7 +109,10 @@ class ServerSampler:
             with suppress(RefusedError):  # a restarted server no longer knows it
                 self._connection.request(self._dialect.unload_route, {"lora_name": name}, patient=patient)
         finally:
-            shutil.rmtree(self._folder / name, ignore_errors=True)
+            with suppress(OSError):
+                for path in self._folder.glob(f"*{name}*"):  # with the hidden folder of an export that was cut short
+                    shutil.rmtree(path, ignore_errors=True)
+                self._record.unlink()
 
     def _generate(self, request: Request, seed: int, decoding: Decoding) -> Completion:
         assert self._adapter is not None, "update comes before sample"
@@ -115,21 +140,18 @@ class ServerSampler:
         )
 
 
-def _on_first_rank(action: Callable[[], _Result]) -> _Result:
-    """Every rank gets the result or the error. They meet while they wait, so no collective runs into its timeout."""
+def _on_first_rank_with_heartbeat(action: Callable[[], _Result]) -> _Result:
+    """The ranks meet while they wait, so no collective runs into its timeout."""
     if not dist.is_initialized():
         return action()
     with ThreadPool(1) as pool:
         job = pool.apply_async(action) if dist.get_rank() == 0 else None
+
+        def poll() -> list[_Result]:
+            assert job is not None
+            job.wait(_HEARTBEAT_SECONDS)
+            return [job.get()] if job.ready() else []
+
         while True:
-            outcome: list[_Result | UserError] = []
-            if job is not None:
-                job.wait(_HEARTBEAT_SECONDS)
-                try:
-                    outcome = [job.get()] if job.ready() else []
-                except UserError as error:
-                    outcome = [error]
-            for result in gather_objects(outcome)[0]:
-                if isinstance(result, UserError):
-                    raise result
-                return result
+            if results := on_first_rank(poll):
+                return results[0]

@@ -11,6 +11,7 @@ from transformers.utils import logging as transformers_logging
 
 from lora_bridge.adapters.precision import product_dtype
 from lora_bridge.adapters.weights import initial_factors
+from lora_bridge.data.template import Template
 from lora_bridge.engines.huggingface.engine import TransformersEngine, process_state
 from lora_bridge.engines.huggingface.loading import load_model, load_skeleton
 from lora_bridge.engines.protocol import Engine, EngineSettings, Injector
@@ -46,7 +47,9 @@ def load_tokenizer(model: ModelSection) -> tuple[Any, set[int]]:
 
 def build_task(recipe: Recipe) -> Task:
     task = GrpoTask if recipe.task == "grpo" else SftTask
-    return task(recipe, model_source(recipe.model), *load_tokenizer(recipe.model))
+    tokenizer, stop_token_ids = load_tokenizer(recipe.model)
+    stop_token_ids |= Template(recipe.data, tokenizer).turn_end_ids()
+    return task(recipe, model_source(recipe.model), tokenizer, stop_token_ids)
 
 
 def plan_recipe(recipe: Recipe, projections: list[Projection]) -> tuple[dict[str, FactorPlan], Any]:

@@ -24,6 +24,7 @@ from lora_bridge.training.console import say
 EngineName = Literal["transformers", "megatron"]
 
 _MEGATRON_FAMILIES = ("gpt_oss", "llama", "qwen2", "qwen3", "qwen3_moe")
+_NO_FUSED_SINKS = "Transformer Engine fuses attention with sinks over packed sequences only from cuDNN 9.18"
 
 
 def megatron_settings(recipe: Recipe) -> MegatronSettings:
@@ -42,6 +43,8 @@ def choose_engine(recipe: Recipe, *, rehearse: bool) -> EngineName:
     name, reason = _pick(recipe, config, megatron, rehearse)
     if name == "megatron":
         _check_megatron(config, megatron)
+        if not rehearse:
+            _check_sinks(config, megatron)
     elif megatron.is_model_parallel:
         raise UserError(
             f"engine=transformers has only data parallelism. For {megatron.describe()} use engine=megatron."
@@ -67,7 +70,7 @@ def join_processes(engine: EngineName) -> Iterator[None]:
             )
     yield
     if dist.is_initialized():
-        dist.barrier()
+        dist.barrier(device_ids=None if device.type == "cpu" else [torch.accelerator.current_device_index()])
         dist.destroy_process_group()
 
 
@@ -97,6 +100,8 @@ def _pick(recipe: Recipe, config: Any, megatron: MegatronSettings, rehearse: boo
         return "transformers", "there is no GPU"
     if find_spec("transformer_engine") is None:
         return "transformers", "Transformer Engine is not installed"
+    if _lacks_fused_sinks(config):
+        return "transformers", _NO_FUSED_SINKS
     return "megatron", "it is installed, and there is a GPU"
 
 
@@ -112,6 +117,19 @@ def _check_megatron(config: Any, megatron: MegatronSettings) -> None:
             "The Megatron engine needs Megatron-Bridge, on Python 3.12 or later. On a GPU machine install the "
             f"`megatron` extra; to run on a CPU: {INSTALL_COMMAND}"
         )
+
+
+def _check_sinks(config: Any, megatron: MegatronSettings) -> None:
+    if not _lacks_fused_sinks(config):
+        return
+    if megatron.cp > 1:
+        raise UserError(f"{_NO_FUSED_SINKS}, and context parallelism needs that. Upgrade cuDNN, or set parallel.cp=1.")
+    say(f"Warning: {_NO_FUSED_SINKS}. Here it will run unfused, and its memory grows with the square of the length.")
+
+
+def _lacks_fused_sinks(config: Any) -> bool:
+    is_nvidia = torch.version.cuda is not None and torch.cuda.is_available()
+    return is_nvidia and ModelShape.from_config(config).has_sinks and (torch.backends.cudnn.version() or 0) < 91800
 
 
 def _has_bridge() -> bool:

@@ -26,9 +26,11 @@ def explain_out_of_memory(recipe: Recipe, *, loading: bool) -> Iterator[None]:
 
 
 def _smaller_step(recipe: Recipe) -> list[str]:
-    train = recipe.train
+    train, rollout = recipe.train, recipe.rollout
+    samples_here = recipe.task == "grpo" and rollout.backend == "local"
     remedies = {
         f"lower train.micro_batch_size (now {train.micro_batch_size})": train.micro_batch_size > 1,
+        f"lower rollout.batch_size (now {rollout.batch_size})": samples_here and rollout.batch_size > 1,
         "set train.recompute=true": train.recompute is not True,
         f"lower data.max_length (now {recipe.data.max_length})": True,
         "lower rollout.max_new_tokens": recipe.task != "sft",
@@ -39,6 +41,7 @@ def _smaller_step(recipe: Recipe) -> list[str]:
 def _smaller_model(recipe: Recipe) -> list[str]:
     remedies = {
         "set model.dtype=bfloat16": recipe.model.dtype == "float32",
+        "set model.keep_packed=true, if the experts are MXFP4": not recipe.model.keep_packed,
         "split the model over more devices: raise parallel.ep, parallel.tp or parallel.pp, on engine=megatron": True,
         f"lower lora.rank (now {recipe.lora.rank}) or lora.expert_rank, or set lora.experts=shared_outer": True,
     }

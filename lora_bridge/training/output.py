@@ -19,7 +19,9 @@ from lora_bridge.training.checkpoints.history import CHECKPOINTS_FOLDER
 
 ADAPTER_FOLDER = "adapter"
 METRICS_FILE = "metrics.jsonl"
-_STEP_LOGS = (METRICS_FILE, "samples.jsonl")
+SAMPLES_FILE = "samples.jsonl"
+_STEP_LOGS = (METRICS_FILE, SAMPLES_FILE)
+_LOG_START = b'{"step": '
 _RECIPE_FILE = "recipe.yaml"
 # Sorts after the adapter's own files, so it is the last to be replaced.
 _FINISHED_FILE = "training.json"
@@ -82,9 +84,24 @@ def explain_full_disk() -> Iterator[None]:
 def write_recipe(folder: Path, recipe: Recipe) -> None:
     path = folder / _RECIPE_FILE
     with staged_folder(folder) as staging:
-        if path.exists() and not path.read_bytes().startswith(b"format_version:"):  # The user's own, not ours.
+        if path.exists() and not _has_our_recipe(folder):
             shutil.copyfile(path, staging / "recipe.original.yaml")
         (staging / _RECIPE_FILE).write_text(dump_recipe(recipe), encoding="utf-8")
+
+
+def refuse_foreign_logs(folder: Path, *, has_checkpoint: bool) -> None:
+    """A run cuts its logs back. It writes its recipe before them, and starts each of their lines with the step."""
+    try:
+        for path in filter(Path.is_file, (folder / name for name in _STEP_LOGS)):
+            with path.open("rb") as file:
+                start = file.read(len(_LOG_START)).rstrip(b"\0")  # A power cut can leave zeros.
+            if start and not (_LOG_START.startswith(start) and (has_checkpoint or _has_our_recipe(folder))):
+                raise UserError(
+                    f"{path} would be overwritten: a run keeps its log under that name. "
+                    "Move it away, or choose another output_dir."
+                )
+    except OSError as error:
+        raise _unwritable(folder, error) from None
 
 
 def rewind_logs(folder: Path, step: int) -> None:
@@ -117,6 +134,11 @@ def finished_step(folder: Path) -> int:
         return int(json.loads((adapter / _FINISHED_FILE).read_bytes())["step"])
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{adapter} would be overwritten. Move it away, or choose another output_dir.") from None
+
+
+def _has_our_recipe(folder: Path) -> bool:
+    path = folder / _RECIPE_FILE
+    return path.is_file() and path.read_bytes().startswith(b"format_version:")
 
 
 def _unwritable(folder: Path, error: OSError) -> UserError:

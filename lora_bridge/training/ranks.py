@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lora_bridge.adapters.first_rank import on_first_rank
 from lora_bridge.adapters.transfer import collective_device
-from lora_bridge.errors import UserError
 
 Result = TypeVar("Result")
 
@@ -36,18 +36,7 @@ class Ranks:
 
     def on_first(self, work: Callable[[], Result]) -> Result:
         """Runs `work` on the first rank. Every rank gets its result, which must be small, or its UserError."""
-        if self._group is None:
-            return work()
-        outcome: list[Any] = [None]
-        if self.is_first:
-            try:
-                outcome = [work()]
-            except UserError as error:
-                outcome = [error]
-        dist.broadcast_object_list(outcome, src=0, group=self._group, device=torch.device("cpu"))
-        if isinstance(outcome[0], UserError):
-            raise outcome[0]
-        return outcome[0]
+        return work() if self._group is None else on_first_rank(work, self._group)
 
     def copy_from_first(self, tensor: Tensor) -> None:
         if self._group is not None:

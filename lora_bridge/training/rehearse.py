@@ -2,8 +2,10 @@
 
 import os
 import re
+import sys
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from transformers.utils import logging as transformers_logging
 
 from lora_bridge.data.check import check_data
+from lora_bridge.data.sample import Sample
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.loading import load_model
 from lora_bridge.engines.megatron.settings import MegatronSettings
@@ -20,6 +23,7 @@ from lora_bridge.training.building import build_engine, build_task, engine_setti
 from lora_bridge.training.capacity import footprint, model_config, model_source
 from lora_bridge.training.console import say
 from lora_bridge.training.engine_choice import EngineName, choose_engine, join_processes, megatron_settings, world_size
+from lora_bridge.training.sft import SftTask
 from lora_bridge.training.shadow import ShadowedEngine
 
 _STEPS = 3
@@ -73,8 +77,9 @@ def _miniature_recipe(recipe: Recipe, folder: Path) -> Recipe:
     values["lora"] |= {"dropout": 0.0, "init_from": None}
     if not _has_local_data(recipe):
         values["data"] = {"path": "generated:mixed"}
-    too_long = "truncate" if recipe.task == "sft" else "skip"
-    values["data"] |= {"max_length": _MAX_LENGTH, "too_long": too_long, "chat_template": None}
+    # SFT's own cut keeps a row's start, which may be all prompt. Its rows are cut as they are read instead.
+    max_length = sys.maxsize if recipe.task == "sft" else _MAX_LENGTH
+    values["data"] |= {"max_length": max_length, "too_long": "truncate", "chat_template": None}
     values["data"] |= {"eval_path": None, "eval_split": None, "eval_rows": None}
     micro_batch_size = min(recipe.train.micro_batch_size, 2)
     batch_size = min(recipe.train.batch_size, 2 * micro_batch_size * world_size())
@@ -84,15 +89,23 @@ def _miniature_recipe(recipe: Recipe, folder: Path) -> Recipe:
         # A random model earns no real reward, and no server knows the miniature.
         values["grpo"] |= {"reward": "checksum", "group_size": min(recipe.grpo.group_size, 4), "mask_truncated": False}
         values["rollout"] |= {"backend": "local", "url": None, "max_new_tokens": min(recipe.rollout.max_new_tokens, 12)}
-        values["train"] |= {
-            "batch_size": max(min(batch_size, 4), recipe.grpo.mini_batches or recipe.grpo.updates_per_rollout)
-        }
+        values["train"] |= {"batch_size": max(min(batch_size, 4), recipe.grpo.num_mini_batches)}
     return Recipe.model_validate(values)
+
+
+def _last_window(sample: Sample) -> Sample:
+    """At most `_MAX_LENGTH` tokens, with the last supervised one among them."""
+    end = max(_MAX_LENGTH, len(sample) - int(sample.supervised[::-1].argmax()))
+    supervised = sample.supervised[end - _MAX_LENGTH : end].copy()
+    supervised[0] = False
+    return Sample(sample.token_ids[end - _MAX_LENGTH : end], supervised)
 
 
 def _train(recipe: Recipe, name: EngineName) -> list[str]:
     """Prints the comparison, and returns what is wrong."""
     with closing(build_task(recipe)) as task:
+        if isinstance(task, SftTask):
+            task.data = replace(task.data, train=task.data.train.map(_last_window))
         model = load_model(model_source(recipe.model), torch.device("cpu"))
         oracle = TransformersEngine(model, recipe_injector(recipe, show=False), engine_settings(recipe), alone=True)
         engine = ShadowedEngine(build_engine(recipe, name), oracle)

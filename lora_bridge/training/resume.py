@@ -8,7 +8,7 @@ from lora_bridge.recipe.schema import Recipe
 from lora_bridge.training.checkpoints.changes import changed_settings, conflicts, recipe_settings
 from lora_bridge.training.checkpoints.history import CHECKPOINTS_FOLDER, Checkpoint, newest_checkpoint
 from lora_bridge.training.checkpoints.manifest import RunIdentity
-from lora_bridge.training.output import ADAPTER_FOLDER, claim_folder, finished_step
+from lora_bridge.training.output import ADAPTER_FOLDER, claim_folder, finished_step, refuse_foreign_logs
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ def find_earlier_run(folder: Path, *, verify: bool = True) -> EarlierRun | None:
     """None if training can start from step 1 with nothing lost."""
     checkpoint, damaged = newest_checkpoint(folder, verify=verify)
     finished = finished_step(folder)
+    refuse_foreign_logs(folder, has_checkpoint=checkpoint is not None or bool(damaged))
     if checkpoint is not None:
         return EarlierRun(folder, checkpoint, damaged, finished)
     faults = [f"{path.name} is damaged: {fault}" for path, fault in damaged.items()]

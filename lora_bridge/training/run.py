@@ -4,12 +4,14 @@ import os
 
 from lora_bridge.data.check import check_data
 from lora_bridge.recipe.schema import Recipe
+from lora_bridge.training.grpo.checks import check_grpo_settings
 from lora_bridge.training.metrics import check_trackers
 from lora_bridge.training.resume import check_output_dir
 
 
 def run_recipe(recipe: Recipe, *, rehearse: bool = False) -> int:
     """Returns the exit status."""
+    check_grpo_settings(recipe)
     check_trackers(recipe.log)
     if rehearse:
         from lora_bridge.training.rehearse import rehearse_recipe

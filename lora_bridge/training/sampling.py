@@ -20,7 +20,6 @@ from lora_bridge.rollouts.server import ServerSampler
 
 
 def server_sampler(recipe: Recipe, source: ModelSource) -> ServerSampler:
-    """Fails at once if the server is not there."""
     rollout, config = recipe.rollout, load_config(source)
     assert rollout.url is not None
     dialect = DIALECTS[rollout.backend]
@@ -29,7 +28,8 @@ def server_sampler(recipe: Recipe, source: ModelSource) -> ServerSampler:
         dialect,
         connection,
         partial(export_adapter, format=dialect.name, config=config, base_model=source.path),
-        Path(rollout.adapter_dir or recipe.output_dir).expanduser() / "rollout_adapters",
+        Path(rollout.adapter_dir or recipe.output_dir) / "rollout_adapters",
+        Path(recipe.output_dir, ".rollout_adapter"),
         vocabulary_size=config.get_text_config().vocab_size,
         concurrency=rollout.batch_size,
     )

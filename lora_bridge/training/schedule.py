@@ -11,4 +11,5 @@ def learning_rate(train: TrainSection, step: int) -> float:
         return train.lr * step / train.warmup_steps
     progress = (step - 1 - train.warmup_steps) / (train.steps - train.warmup_steps)
     remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return train.min_lr + (train.lr - train.min_lr) * remaining[train.schedule]
+    floor = min(train.min_lr, train.lr)
+    return floor + (train.lr - floor) * remaining[train.schedule]

@@ -56,6 +56,7 @@ def run_training(recipe: Recipe, engine_name: EngineName) -> int:
 def _train(
     recipe: Recipe, engine_name: EngineName, task: Task, run: RunIdentity, earlier: EarlierRun | None, ranks: Ranks
 ) -> int:
+    task.connect()
     with explain_out_of_memory(recipe, loading=True):
         engine = build_engine(_starting_from(earlier, recipe), engine_name)
     if run.base_fingerprint is None:  # The weights have only now been downloaded.

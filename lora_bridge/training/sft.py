@@ -32,6 +32,9 @@ class SftTask:
         if self.data.eval is not None:
             say(f"Held-out data: {self.data.eval.summary()}")
 
+    def connect(self) -> None:
+        pass
+
     def start(self, engine: Engine) -> None:
         self.engine = engine
         self._show_answer("before training", with_prompt=True)

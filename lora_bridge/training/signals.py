@@ -9,6 +9,11 @@ from types import FrameType
 
 # One Ctrl-C can arrive twice: from the terminal, and from a launcher that passes it on.
 _ECHO_SECONDS = 1.0
+_STOPPING = b"\nStopping after this step, with a checkpoint.\n"
+_STOPPING_UNDER_TORCHRUN = (
+    b"\nStopping after this step, with a checkpoint unless torchrun kills its workers first. It waits 30 s by default: "
+    b"for longer steps, start it with --shutdown-timeout SECONDS.\n"
+)
 
 
 class StopRequest(ExitStack):
@@ -30,6 +35,6 @@ class StopRequest(ExitStack):
             self.signal_number, self._received_at = number, time.monotonic()
             if self._announce:
                 with suppress(OSError):  # Not print: the handler may have interrupted one.
-                    os.write(2, b"\nStopping after this step, with a checkpoint.\n")
+                    os.write(2, _STOPPING_UNDER_TORCHRUN if "TORCHELASTIC_RUN_ID" in os.environ else _STOPPING)
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
             raise KeyboardInterrupt

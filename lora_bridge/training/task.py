@@ -23,6 +23,9 @@ class Task(Protocol):
     # GRPO's KL reference, where that is not the base model. Checkpoints hold it, and set it back after `start`.
     reference: AdapterWeights | None
 
+    def connect(self) -> None:
+        """Reaches the servers that it needs. Called before the model loads, and only if there are steps to train."""
+
     def start(self, engine: Engine) -> None:
         """Called once, before a checkpoint is loaded."""
 

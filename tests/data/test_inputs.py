@@ -78,6 +78,7 @@ def parts(text):
 SHAPES = {
     "messages": lambda q, a: {"messages": chat(q, a), "prompt": "unused"},
     "messages as text": lambda q, a: {"messages": json.dumps(chat(q, a))},
+    "messages and a response": lambda q, a: {"messages": chat(q), "response": a},
     "parts": lambda q, a: {"messages": chat(parts(q), parts(a))},
     "roles": lambda q, a: {"Messages": [{"Role": " User", "Content": q}, {"Role": "ASSISTANT ", "Content": a}]},
     "sharegpt": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
@@ -99,6 +100,17 @@ def test_named_columns(tmp_path, tokenizer):
     assert_pairs(
         load_rows(tmp_path, rows, tokenizer, columns={"prompt": "my ask", "completion": "gold.text"}), tokenizer
     )
+
+
+def test_a_named_prompt_keeps_its_context(tmp_path, tokenizer):
+    rows = [{"ask": "Who?", "context": "Ann left.", "answer": "Ann"}]
+    sample = load_rows(tmp_path, rows, tokenizer, columns={"prompt": "ask"})[0]
+    assert "Who?\n\nAnn left." in tokenizer.decode(sample.token_ids)
+
+
+def test_a_named_completion_cannot_follow_an_answer(tmp_path, tokenizer):
+    with pytest.raises(UserError, match=r"line 1.*already ends with an answer"):
+        load_rows(tmp_path, [{"messages": chat("q", "a"), "gold": "b"}], tokenizer, columns={"completion": "gold"})
 
 
 def test_alpaca_input_history_and_system(tmp_path, tokenizer):

@@ -115,6 +115,9 @@ def test_generated_splits_share_no_prompt(name, tokenizer):
         ({"messages": chat("q", "b")}, {}, "b"),
         ({"problem": "q", "solution": "long", "answer": "2"}, {}, "2"),
         ({"x": "q", "y": "5", "label": "unused"}, {"prompt": "x", "label": "y"}, "5"),
+        ({"prompt": "q", "gold": "5", "answer": "unused"}, {"completion": "gold"}, "5"),
+        ({"prompt": "q", "label": ["5"]}, {}, "5"),
+        ({"prompt": "q", "completion": chat("unused", "5")[1:]}, {}, "5"),
         ({"prompt": "q"}, {}, None),
     ],
 )
@@ -160,8 +163,8 @@ def test_each_epoch_has_every_row_once(batch_size):
 def test_checking_imports_nothing_heavy():
     code = """
 import sys
-from lora_bridge.data import order, prompts, sft
-sft.check_data(sft.DataSection(path="generated:orders", eval_path="owner/name"), "sft")
+from lora_bridge.data import check, order, prompts, sft
+check.check_data(sft.DataSection(path="generated:orders", eval_path="owner/name"), "sft")
 assert not {"torch", "transformers", "datasets", "pyarrow"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

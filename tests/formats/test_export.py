@@ -1,6 +1,7 @@
 """The servers' own code reads these exports in scripts/check_consumers.py. Here are the rules that it confirmed."""
 
 import os
+import random
 import stat
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from tests.formats.adapters import (
     EXPERT_MODES,
     MODELS,
     PREFIX,
+    SHAPES,
     adapted,
     assert_same_logits,
     base,
@@ -25,7 +27,7 @@ from tests.formats.adapters import (
     update,
     write,
 )
-from tests.tiny_models import MOE_FAMILIES
+from tests.tiny_models import MOE_FAMILIES, relative_error
 
 FORMATS = ["peft", "vllm", "sglang"]
 MIXED = {"rank": 6, "expert_rank": 2, "rslora": True}
@@ -48,6 +50,37 @@ def test_every_format_comes_back_and_peft_gives_our_logits(name, mode, tmp_path)
         sharing = [{n: (f.plan.shared_a, f.plan.shared_b) for n, f in w.items()} for w in (get_weights(again), weights)]
         assert sharing[0] == sharing[1]
     assert_same_logits(PeftModel.from_pretrained(base(name), tmp_path / "peft"), model)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_adapter_keeps_its_update_through_a_chain_of_formats(seed, tmp_path):
+    draw = random.Random(seed)
+    targets = draw.choice([["experts"], ["attention"], ["all-linear"]])
+    for_experts = {
+        "expert_rank": draw.choice([None, "top_k", draw.randint(1, 9)]),
+        "experts": draw.choice(EXPERT_MODES),
+    }
+    model, weights = adapted(
+        draw.choice(sorted(SHAPES)),
+        rank=draw.randint(1, 9),
+        alpha=draw.uniform(0.5, 40),
+        rslora=draw.random() < 0.5,
+        targets=targets,
+        **({} if targets == ["attention"] else for_experts),
+    )
+    again = weights
+    for format in draw.sample(FORMATS, 3):
+        export_adapter(again, tmp_path / format, format, config=model.config)
+        again = read_adapter(tmp_path / format, find_sites(model).projections, model.config.model_type)
+        assert again.keys() == weights.keys()
+        assert max(relative_error(update(again[name]), update(weights[name])) for name in weights) < 1e-6
+
+
+def test_an_export_keeps_the_bases_revision(tmp_path):
+    model, weights = adapted("qwen3_moe")
+    export_adapter(weights, tmp_path, "vllm", config=model.config, base_model="org/base", revision="v2")
+    assert read(tmp_path)[1]["revision"] == "v2"
+    assert "vllm serve org/base --revision v2" in (tmp_path / "README.md").read_text()
 
 
 @pytest.mark.parametrize("mode", EXPERT_MODES)

@@ -7,6 +7,7 @@ import pytest
 
 from lora_bridge import save_adapter
 from lora_bridge.errors import UserError
+from lora_bridge.rehearsal.miniature import byte_tokenizer
 from lora_bridge.training.building import build_engine, build_task
 from lora_bridge.training.run import run_recipe
 from tests.grpo.steps import MAX_NEW_TOKENS, Recorder, save_model, tiny_recipe
@@ -133,6 +134,8 @@ def test_a_reward_that_always_fails_stops_the_step(model, rewards, tmp_path):
         ({"grpo": {"updates_per_rollout": 3, "mini_batches": 2}}, "multiple of"),
         ({"rollout": {"backend": "vllm"}}, "needs rollout.url"),
         ({"rollout": {"backend": "sglang", "url": "localhost:30000"}}, "must start with http"),
+        ({"rollout": {"url": "http://localhost:30000"}}, "uses no server"),
+        ({"grpo": {"reward": "mth"}}, "math"),
         ({"grpo": {"routing_replay": True}}, "no routers"),
         ({"grpo": {"reward": "gsm8k"}}, "needs labels"),
     ],
@@ -141,4 +144,13 @@ def test_mistakes_are_refused_before_the_model_loads(tmp_path, sections, message
     (save_model(tmp_path, "llama") / "model.safetensors").unlink()
     (tmp_path / "rows.jsonl").write_text('{"prompt": "Hello"}\n')
     with pytest.raises(UserError, match=message):
-        build_task(tiny_recipe(tmp_path, tmp_path, data={"path": str(tmp_path / "rows.jsonl")}, **sections))
+        run_recipe(tiny_recipe(tmp_path, tmp_path / "run", data={"path": str(tmp_path / "rows.jsonl")}, **sections))
+
+
+def test_sampling_stops_where_the_template_ends_a_turn(tmp_path):
+    """As with a base model, whose config lists only the end of a text."""
+    tokenizer = byte_tokenizer()
+    tokenizer.eos_token = "<|endoftext|>"
+    tokenizer.save_pretrained(save_model(tmp_path, "llama"))
+    with closing(build_task(tiny_recipe(tmp_path, tmp_path))) as task:
+        assert tokenizer.convert_tokens_to_ids("<|im_end|>") in task.decoding.stop_token_ids

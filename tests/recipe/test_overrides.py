@@ -132,3 +132,15 @@ def test_any_override_is_refused_cleanly_or_reruns(write, name, text):
     with suppress(UserError):
         recipe = load_recipe(write(), [f"{name}={text}"])
     assert recipe is None or load_recipe(write(dump_recipe(recipe), base="")) == recipe
+
+
+def test_other_data_does_not_inherit_a_shipped_recipes_subset_and_columns():
+    assert load_recipe("gpt-oss-20b").data.columns.label == "solution"
+    data = load_recipe("gpt-oss-20b", ["data.columns.prompt=ask", "data.path=org/mine"]).data
+    assert (data.subset, data.columns.label, data.columns.prompt, data.eval_rows) == (None, None, "ask", 128)
+
+
+def test_the_users_own_columns_stay_until_they_are_emptied(write):
+    path = write("data.columns.label: gold\n")
+    assert load_recipe(path, ["data.path=org/other"]).data.columns.label == "gold"
+    assert load_recipe(path, ["data.columns={}"]).data.columns.label is None

@@ -17,7 +17,8 @@ def rehearse(recipe, *overrides, ranks, module="lora_bridge"):
 
 @needs_bridge
 def test_a_layout_is_rehearsed_on_the_users_own_file(tmp_path):
-    rows = [{"question": "Count to " + "9" * n, "answer": "one " * n} for n in range(1, 12)]
+    rows = [{"question": "Count to " + "9" * n, "answer": "one " * n} for n in range(1, 11)]
+    rows.append({"question": "A prompt that fills the rehearsal's length. " * 50, "answer": "Yes"})
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     overrides = [f"data.path={tmp_path / 'rows.jsonl'}"]
     output = rehearse("qwen3-30b-a3b-sft", *overrides, "parallel.pp=2", f"output_dir={tmp_path / 'out'}", ranks=2)

@@ -110,7 +110,7 @@ def test_a_bad_reply_is_an_error_and_is_not_trained_on(fault, tries, message, se
 def test_a_silent_server_times_out(server, recipe_for):
     server.faults = {"/v1/models": [late, late]}
     with pytest.raises(UserError, match=r"tries: 2.*raise rollout.timeout"):
-        build_task(recipe_for(server, timeout=0.1))
+        run_recipe(recipe_for(server, timeout=0.1))
 
 
 def test_a_missing_key_and_missing_lora_routes_are_named(server, recipe_for, monkeypatch):
@@ -119,7 +119,16 @@ def test_a_missing_key_and_missing_lora_routes_are_named(server, recipe_for, mon
         task.train_step(1, lr=1e-2)
     server.key = KEY
     with pytest.raises(UserError, match="Set VLLM_API_KEY"):
-        build_task(recipe_for(server))
+        run_recipe(recipe_for(server))
+
+
+def test_the_adapter_of_a_killed_start_is_removed_by_the_next(server, recipe_for, tmp_path):
+    with started(recipe_for(server)) as killed, started(recipe_for(server)) as again:
+        killed.train_step(1, lr=1e-2)
+        assert server.loaded
+        again.connect()
+        assert not server.loaded
+        assert not any((tmp_path / "run" / "rollout_adapters").iterdir())
 
 
 def test_a_dead_server_ends_the_run_with_a_checkpoint(server, recipe_for, tmp_path, monkeypatch):
@@ -134,6 +143,7 @@ def test_a_dead_server_ends_the_run_with_a_checkpoint(server, recipe_for, tmp_pa
             run_recipe(recipe_for(server))
     with LoopbackServer("vllm", tiny_model("qwen3_moe")) as restarted:
         assert run_recipe(recipe_for(restarted)) == 0
+    assert run_recipe(recipe_for(restarted)) == 0  # a finished run needs no server
     metrics = [json.loads(line) for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]
     assert [line["step"] for line in metrics] == [1, 2, 3]
     assert metrics[-1]["logprob_gap"] < 1e-4 < metrics[-1]["kl"]

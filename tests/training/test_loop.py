@@ -70,6 +70,20 @@ def test_a_recipe_of_the_users_own_in_the_output_folder_is_kept(run):
     assert (run.folder / "recipe.original.yaml").read_text() == text
 
 
+@pytest.mark.parametrize("name", ["samples.jsonl", "metrics.jsonl"])
+def test_a_file_of_the_users_own_with_a_logs_name_is_kept(run, name):
+    run.folder.mkdir()
+    (run.folder / name).write_text(text := '{"question": "q", "answer": "a"}\n')
+    with pytest.raises(UserError, match=f"{name} would be overwritten"):
+        run.train()
+    assert (run.folder / name).read_text() == text
+
+
+def test_grpo_keys_under_sft_get_a_warning(run, capsys):
+    assert main(["train", *run.arguments("grpo.group_size=3"), "--show"]) == 0
+    assert "task=sft ignores grpo.group_size" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("settings", "rates"),
     [
@@ -77,6 +91,7 @@ def test_a_recipe_of_the_users_own_in_the_output_folder_is_kept(run):
         ({"warmup_steps": 8}, [1 / 8, 2 / 8, 3 / 8, 4 / 8]),
         ({"warmup_steps": 4, "schedule": "cosine"}, [1 / 4, 2 / 4, 3 / 4, 1]),
         ({"schedule": "linear", "min_lr": 0.2}, [1, 0.8, 0.6, 0.4]),
+        ({"schedule": "linear", "min_lr": 2}, [1, 1, 1, 1]),
         ({"schedule": "cosine"}, [1, 0.5 + math.sqrt(2) / 4, 0.5, 0.5 - math.sqrt(2) / 4]),
         ({"schedule": "cosine", "warmup_steps": 2, "min_lr": 0.5}, [0.5, 1, 1, 0.75]),
     ],

@@ -1,15 +1,28 @@
-"""Settings that contradict each other, and what to say when sampler and trainer disagree."""
+"""Settings that contradict each other or do nothing, and what to say when sampler and trainer disagree. No torch."""
 
-from lora_bridge.engines.huggingface.loading import load_skeleton
-from lora_bridge.engines.protocol import ModelSource
+import os
+import sys
+
 from lora_bridge.errors import UserError
-from lora_bridge.models.huggingface.routing import find_routers
 from lora_bridge.recipe.schema import Recipe
+from lora_bridge.rewards.reward import checked_weights
 
 
-def check_grpo(recipe: Recipe, source: ModelSource) -> None:
+def check_grpo_settings(recipe: Recipe) -> None:
+    """Under another task they only get a warning, so that a GRPO recipe can serve for SFT."""
+    if recipe.task == "grpo":
+        _refuse_contradictions(recipe)
+        checked_weights(recipe.grpo.reward, recipe.grpo.reward_timeout)
+        return
+    sections = {"grpo": recipe.grpo, "rollout": recipe.rollout}
+    keys = [f"{name}.{key}" for name, section in sections.items() for key in section.model_dump(exclude_defaults=True)]
+    if keys and os.environ.get("RANK", "0") == "0":
+        print(f"warning: task={recipe.task} ignores {', '.join(keys)}. They are for task=grpo.", file=sys.stderr)
+
+
+def _refuse_contradictions(recipe: Recipe) -> None:
     grpo, rollout = recipe.grpo, recipe.rollout
-    num_parts = grpo.mini_batches or grpo.updates_per_rollout
+    num_parts = grpo.num_mini_batches
     if grpo.updates_per_rollout % num_parts:
         raise UserError(
             f"grpo.updates_per_rollout={grpo.updates_per_rollout} must be a multiple of grpo.mini_batches={num_parts}, "
@@ -22,10 +35,13 @@ def check_grpo(recipe: Recipe, source: ModelSource) -> None:
         )
     if rollout.backend != "local" and rollout.url is None:
         raise UserError(f"rollout.backend={rollout.backend} needs rollout.url, such as http://localhost:8000.")
-    if grpo.routing_replay:
-        if rollout.backend != "local":
-            raise UserError("grpo.routing_replay needs rollout.backend=local. Change one of the two.")
-        find_routers(load_skeleton(source))
+    if rollout.backend == "local" and rollout.url is not None:
+        raise UserError(
+            "rollout.url is set, but rollout.backend=local uses no server. "
+            "Set rollout.backend to vllm or sglang, or set rollout.url=null."
+        )
+    if grpo.routing_replay and rollout.backend != "local":
+        raise UserError("grpo.routing_replay needs rollout.backend=local. Change one of the two.")
 
 
 def gap_warning(recipe: Recipe, step: int, gap: float) -> str | None:

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lora_bridge.adapters.first_rank import on_first_rank
 from lora_bridge.adapters.transfer import gather_objects
 from lora_bridge.data.prompts import Prompt
 from lora_bridge.errors import UserError
 from lora_bridge.rewards import Answer, Reward, Score
 from lora_bridge.rollouts.protocol import Completion
-from lora_bridge.training.console import is_first_rank, say
+from lora_bridge.training.console import say
+from lora_bridge.training.output import SAMPLES_FILE
 
-SAMPLES_FILE = "samples.jsonl"
 _SHOWN_CHARACTERS = 200
 
 
@@ -65,14 +66,15 @@ def report_failures(graded: Sequence[Graded], when: str) -> None:
 
 def write_samples(folder: Path, step: int, groups: Sequence[Sequence[Graded]]) -> None:
     """Appends the step's first group, and every answer that could not be graded."""
-    failure = None
-    try:
-        if is_first_rank():
+
+    def write() -> None:
+        try:
             _append_samples(folder, step, groups)
-    except OSError as error:
-        failure = f"Cannot write {folder / SAMPLES_FILE}: {error}. Make room, and run the same command again."
-    if failure := gather_objects(failure)[0]:
-        raise UserError(failure)
+        except OSError as error:
+            fix = "Make room, and run the same command again."
+            raise UserError(f"Cannot write {folder / SAMPLES_FILE}: {error}. {fix}") from None
+
+    on_first_rank(write)
 
 
 def _append_samples(folder: Path, step: int, groups: Sequence[Sequence[Graded]]) -> None:

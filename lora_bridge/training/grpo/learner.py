@@ -90,7 +90,7 @@ class Learner:
     def _mini_batches(self, groups: Groups) -> list[list[Episode]]:
         """The unmasked episodes of each update. A group is never split."""
         num_updates = self.settings.updates_per_rollout
-        parts = np.array_split(np.arange(len(groups)), self.settings.mini_batches or num_updates)
+        parts = np.array_split(np.arange(len(groups)), self.settings.num_mini_batches)
         batches = [[e for index in part.tolist() for e in groups[index] if not e.is_masked] for part in parts]
         return batches * (num_updates // len(batches))
 

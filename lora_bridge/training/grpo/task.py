@@ -15,14 +15,17 @@ from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.data.order import batch_indices
 from lora_bridge.data.prompts import Prompt, load_prompt_data
 from lora_bridge.data.sample import Sample
+from lora_bridge.engines.huggingface.loading import load_skeleton
 from lora_bridge.engines.protocol import Engine, ModelSource
 from lora_bridge.errors import UserError
+from lora_bridge.models.huggingface.routing import find_routers
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.rewards import load_reward
 from lora_bridge.rollouts.protocol import Decoding, Request, Sampler
+from lora_bridge.rollouts.server import ServerSampler
 from lora_bridge.training.console import say
 from lora_bridge.training.grpo.advantages import group_advantages
-from lora_bridge.training.grpo.checks import check_grpo, gap_warning
+from lora_bridge.training.grpo.checks import gap_warning
 from lora_bridge.training.grpo.grading import Graded, grade, report_failures, write_samples
 from lora_bridge.training.grpo.learner import Episode, Learner
 from lora_bridge.training.sampling import local_sampler, server_sampler
@@ -36,9 +39,11 @@ class GrpoTask:
     sampler: Sampler
     # The adapter that KL is measured against. None is the base model.
     reference: AdapterWeights | None = None
+    _server: ServerSampler | None = None
 
     def __init__(self, recipe: Recipe, source: ModelSource, tokenizer: Any, stop_token_ids: Collection[int]) -> None:
-        check_grpo(recipe, source)
+        if recipe.grpo.routing_replay:
+            find_routers(load_skeleton(source))  # refuses a model that has none
         self.recipe, self.source, self.tokenizer = recipe, source, tokenizer
         rollout = recipe.rollout
         self.decoding = Decoding(
@@ -48,7 +53,7 @@ class GrpoTask:
             self.reward = load_reward(recipe.grpo.reward, timeout_seconds=recipe.grpo.reward_timeout)
             stack.callback(self.reward.close)
             if rollout.backend != "local":
-                self.sampler = stack.enter_context(closing(server_sampler(recipe, source)))
+                self.sampler = self._server = stack.enter_context(closing(server_sampler(recipe, source)))
             self.data = load_prompt_data(recipe.data, tokenizer)
             self._check_labels()
             self._resources = stack.pop_all()
@@ -56,6 +61,10 @@ class GrpoTask:
         say(f"Training prompts: {self.data.train.summary()}")
         if self.data.eval is not None:
             say(f"Held-out prompts: {self.data.eval.summary()}")
+
+    def connect(self) -> None:
+        if self._server is not None:
+            self._server.connect()
 
     def start(self, engine: Engine) -> None:
         self.engine, self.learner = engine, Learner(self.recipe, engine)
