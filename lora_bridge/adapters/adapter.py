@@ -16,6 +16,9 @@ from lora_bridge.adapters.layout import Factor, FactorLayout
 from lora_bridge.adapters.precision import product_dtype
 from lora_bridge.adapters.sharding import Sharding
 
+# With up to this many rows a matrix, as in decoding, a CPU's cost per call is up to three times lower in fp32.
+_FEW_ROWS = 32
+
 
 class Adapter(nn.Module):
     """Adds `scale * B(A(x))` to a base layer's output, without ever forming B·A.
@@ -52,7 +55,7 @@ class Adapter(nn.Module):
         """`output` is the base layer's result for `x`; `groups` sorts the tokens of an expert layer."""
         if not self.enabled:
             return output
-        dtype = product_dtype(output.device, output.dtype)
+        dtype = self._dtype_for(output)
         x_TI, output_TO = x.reshape(-1, x.shape[-1]).to(dtype), output.reshape(-1, output.shape[-1]).to(dtype)
         if self.training and self.dropout:
             x_TI = dropout(x_TI, self.dropout, self.sharding.same_input_group)
@@ -62,6 +65,12 @@ class Adapter(nn.Module):
     def extra_repr(self) -> str:
         plans = self.layout.plans.items()
         return ", ".join(f"{name.rpartition('.')[2]}(rank={plan.rank}, scale={plan.scale:g})" for name, plan in plans)
+
+    def _dtype_for(self, output: Tensor) -> torch.dtype:
+        is_few = output.shape[:-1].numel() <= _FEW_ROWS * max(1, len(self.layout.layer.experts))
+        if output.is_cpu and not self.training and is_few:
+            return torch.promote_types(output.dtype, torch.float32)
+        return product_dtype(output.device, output.dtype)
 
     def _multiply(self, factor: Factor, x: Tensor, groups: TokenGroups | None, add: Tensor | None) -> Tensor:
         shared = self.layout.is_shared(factor)

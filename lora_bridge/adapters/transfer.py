@@ -16,7 +16,7 @@ ValueOf = Callable[[nn.Parameter], Tensor]
 _Part = tuple[FactorLayout, Factor]
 
 # Parts travel in messages of about this many elements: few collectives, and little spare device memory.
-_MESSAGE_ELEMENTS = 2**26
+_MESSAGE_ELEMENTS = 2**23
 
 
 def collect_weights(adapters: Sequence[Adapter], *, sharded: bool, value_of: ValueOf = Tensor.detach) -> AdapterWeights:
@@ -66,20 +66,21 @@ def collective_device() -> torch.device:
 
 
 def _parts_of_all_ranks(local: dict[_Part, Tensor]) -> Iterator[tuple[_Part, Tensor]]:
-    """Each distinct part once, sent by the lowest rank that holds it."""
+    """Each distinct part once, sent by the lowest rank that holds it. A value lasts until the next is asked for."""
     mine = {layout.part_key(factor): value for (layout, factor), value in local.items()}
-    device = collective_device()
+    buffer = torch.empty(0, dtype=torch.float32, device=collective_device())
     seen: set[object] = set()
     for sender, parts in enumerate(gather_objects(list(local))):
         fresh = [(layout, factor) for layout, factor in parts if layout.part_key(factor) not in seen]
         seen.update(layout.part_key(factor) for layout, factor in fresh)
         for message in _messages(fresh):
             sizes = [_size(part) for part in message]
+            if len(buffer) < sum(sizes):
+                buffer = buffer.new_empty(sum(sizes))
+            flat = buffer[: sum(sizes)]
             if sender == dist.get_rank():
-                values = [mine[layout.part_key(factor)] for layout, factor in message]
-                flat = torch.cat([value.to(device, torch.float32).flatten() for value in values])
-            else:
-                flat = torch.empty(sum(sizes), dtype=torch.float32, device=device)
+                for (layout, factor), place in zip(message, flat.split(sizes), strict=True):
+                    place.copy_(mine[layout.part_key(factor)].flatten())
             dist.broadcast(flat, sender)
             for (layout, factor), value in zip(message, flat.cpu().split(sizes), strict=True):
                 yield (layout, factor), value.view(layout.local_shape(factor))

@@ -9,7 +9,7 @@ from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.packing import pack_samples
 from lora_bridge.engines.protocol import EngineSettings
 from lora_bridge.models.families import adapters_of
-from lora_bridge.models.huggingface import attention
+from lora_bridge.models.huggingface import activation, attention, dispatch
 from lora_bridge.models.huggingface.norms import use_fused_norms
 from tests.devices import DEVICES
 from tests.launch import launch
@@ -59,6 +59,20 @@ def test_results_do_not_depend_on_packing_or_recompute(family, micro_batch_size,
     samples = ragged_samples(7)
     logprobs, ours = run(make_engine(family, device, micro_batch_size=micro_batch_size, recompute=recompute), samples)
     expected_logprobs, expected = plain_run(family, samples)
+    assert relative_error(logprobs, expected_logprobs) < 1e-6
+    assert worst_error(ours, expected) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
+def test_spare_rows_and_activation_in_blocks_change_nothing(family, monkeypatch):
+    samples = ragged_samples(7)
+    with monkeypatch.context() as patch:
+        patch.setattr(activation, "_is_frozen", lambda *_: False)  # plain autograd
+        expected_logprobs, expected = plain_run(family, samples)
+    monkeypatch.setattr(dispatch, "product_dtype", lambda *_: torch.bfloat16)  # spare rows, though it runs in fp32
+    monkeypatch.setattr(activation, "_BLOCK_ELEMENTS", 1000)
+    assert dispatch.Dispatch.of(torch.tensor([[0, 2]] * 5), 3, torch.float32).groups.counts == [8, 0, 8]
+    logprobs, ours = run(make_engine(family, micro_batch_size=4), samples)
     assert relative_error(logprobs, expected_logprobs) < 1e-6
     assert worst_error(ours, expected) < 1e-4
 

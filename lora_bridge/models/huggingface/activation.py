@@ -8,18 +8,31 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from lora_bridge.vendors.kernels import triton_obstacle
 from lora_bridge.vendors.self_check import stands_in
 
 _Activation = Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
+# Elements that a CPU activates at a time, so that the temporaries stay in its cache.
+_BLOCK_ELEMENTS = 2**19
 
 
 def activate(experts: Any, wide_TO: Tensor, gates_T: Tensor, bias_EO: Tensor | None, expert_T: Tensor) -> Tensor:
-    is_frozen = bias_EO is None or not bias_EO.requires_grad
-    fused = _fused(experts, wide_TO.device) if is_frozen and len(wide_TO) and wide_TO.dtype.itemsize <= 4 else None
-    return (fused or partial(_plain, experts))(wide_TO, gates_T, bias_EO, expert_T)
+    activation: _Activation = partial(_plain, experts)
+    if len(wide_TO) and _is_frozen(experts, bias_EO):
+        if wide_TO.dtype.itemsize <= 4 and (fused := _fused(experts, wide_TO.device)):
+            activation = fused
+        elif wide_TO.is_cpu:
+            activation = partial(_InBlocks.apply, activation)
+    return activation(wide_TO, gates_T, bias_EO, expert_T)
+
+
+def _is_frozen(experts: Any, bias_EO: Tensor | None) -> bool:
+    function = getattr(experts, "act_fn", None)
+    parameters = function.parameters() if isinstance(function, nn.Module) else ()
+    return not any(x is not None and x.requires_grad for x in (bias_EO, *parameters))
 
 
 def _plain(experts: Any, wide_TO: Tensor, gates_T: Tensor, bias_EO: Tensor | None, expert_T: Tensor) -> Tensor:
@@ -54,3 +67,38 @@ def _try_kernel(experts: Any, device: torch.device) -> _Activation | None:
         return active_TF / 9.0 ** torch.arange(8, device=device).unsqueeze(1)
 
     return fused if stands_in(partial(run, fused), partial(run, partial(_plain, experts)), device) else None
+
+
+class _InBlocks(torch.autograd.Function):
+    """Keeps only its inputs, and activates each block of rows again in backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, activation: _Activation, wide_TO: Tensor, gates_T: Tensor, bias_EO: Tensor | None, expert_T: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(wide_TO, gates_T, bias_EO, expert_T)
+        ctx.activation, active_TF = activation, None
+        for rows in _blocks(wide_TO):
+            block = activation(wide_TO[rows], gates_T[rows], bias_EO, expert_T[rows])
+            if active_TF is None:
+                active_TF = block.new_empty(len(wide_TO), block.shape[1])
+            active_TF[rows] = block
+        assert active_TF is not None
+        return active_TF
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_TF: Tensor) -> tuple[None, Tensor, Tensor, None, None]:
+        wide_TO, gates_T, bias_EO, expert_T = ctx.saved_tensors
+        grad_TO, grad_T = torch.empty_like(wide_TO), torch.empty_like(gates_T)
+        for rows in _blocks(wide_TO):
+            inputs = [x[rows].detach().requires_grad_() for x in (wide_TO, gates_T)]
+            with torch.enable_grad():
+                block = ctx.activation(*inputs, bias_EO, expert_T[rows])
+            grad_TO[rows], grad_T[rows] = torch.autograd.grad(block, inputs, grad_TF[rows])
+        return None, grad_TO, grad_T, None, None
+
+
+def _blocks(wide_TO: Tensor) -> list[slice]:
+    size = max(1, _BLOCK_ELEMENTS // wide_TO.shape[1])
+    return [slice(start, start + size) for start in range(0, len(wide_TO), size)]

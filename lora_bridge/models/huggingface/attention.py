@@ -18,6 +18,8 @@ from lora_bridge.errors import UserError
 _IMPLEMENTATION = "lora_bridge"
 # Queries per call where a mask is needed, which bounds the mask's size.
 _BLOCK = 512
+# For fewer queries than this, the CPU's kernel is several times faster in fp32 than in 16 bits.
+_FEW_QUERIES = 192
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ def masked_attention(
 ) -> Tensor:
     """One fused attention call. `visible` broadcasts to [B, N, Q, K]; None means causal, with Q equal to K."""
     num_queries, value_size = query.shape[2], value.shape[3]
+    if query.is_cpu and query.dtype.itemsize == 2 and num_queries < _FEW_QUERIES:
+        return masked_attention(layer, query.float(), key.float(), value.float(), visible).to(query.dtype)
     if layer.sinks_N is not None:
         # Fused kernels know no sinks. So a sink becomes a first key with a zero value, along an extra feature in which
         # each query holds its head's sink logit.

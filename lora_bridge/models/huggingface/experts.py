@@ -1,6 +1,6 @@
 """Our implementation of transformers' experts interface: sort the tokens, multiply by groups, add the adapters.
 
-Shapes: N tokens; K experts per token; T = N * K routed rows; E experts; H hidden; F expert width; I and O the input
+Shapes: N tokens; K experts per token; T routed rows; E experts; H hidden; F expert width; I and O the input
 and output features of either projection.
 """
 
@@ -8,13 +8,12 @@ import copy
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.frozen import PackedStack, frozen_product
-from lora_bridge.adapters.grouped import TokenGroups
 from lora_bridge.models.huggingface.activation import activate
+from lora_bridge.models.huggingface.dispatch import Dispatch
 
 _IMPLEMENTATION = "lora_bridge"
 
@@ -57,55 +56,20 @@ def attach_to_experts(experts: Any, key: str, adapter: Adapter) -> None:
 
 def _forward(experts: Any, hidden_NH: Tensor, chosen_NK: Tensor, gates_NK: Tensor) -> Tensor:
     (up_key, up_EOI), (_, down_EOI) = expert_weights(experts).items()
-    num_experts, top_k = up_EOI.shape[0], chosen_NK.shape[1]
-    expert_T, order_T = chosen_NK.flatten().sort(stable=True)
-    every_expert_E = torch.arange(num_experts, device=expert_T.device, dtype=expert_T.dtype)
-    groups = TokenGroups(torch.searchsorted(expert_T, every_expert_E, right=True, out_int32=True))
-    token_T = order_T // top_k
-    row_NK = torch.empty_like(order_T).scatter_(0, order_T, torch.arange(len(order_T), device=order_T.device))
-    row_NK = row_NK.view(chosen_NK.shape)
+    num_experts = up_EOI.shape[0]
+    dispatch = Dispatch.of(chosen_NK, num_experts, hidden_NH.dtype)
 
     def project(key: str, weight_EOI: Tensor | PackedStack, x_TI: Tensor) -> Tensor:
-        y_TO = frozen_product(x_TI, weight_EOI, groups)
-        return experts.adapter[key](x_TI, y_TO, groups) if key in experts.adapter else y_TO
+        y_TO = frozen_product(x_TI, weight_EOI, dispatch.groups)
+        return experts.adapter[key](x_TI, y_TO, dispatch.groups) if key in experts.adapter else y_TO
 
-    wide_TO = project(up_key, up_EOI, _Dispatch.apply(hidden_NH, token_T, row_NK))
+    wide_TO = project(up_key, up_EOI, dispatch.spread(hidden_NH))
     bias_EO = getattr(experts, f"{up_key}_bias") if experts.has_bias else None
     # The gates scale the down projection's input, not its output: the same result, and backward keeps no [T, H].
     gates_NK = gates_NK.to(wide_TO.dtype)
-    active_TF = activate(experts, wide_TO, gates_NK.flatten().index_select(0, order_T), bias_EO, expert_T)
-    output_NH = _Combine.apply(project("down_proj", down_EOI, active_TF), token_T, row_NK)
+    active_TF = activate(experts, wide_TO, dispatch.spread_gates(gates_NK), bias_EO, dispatch.expert_T)
+    output_NH = dispatch.combine(project("down_proj", down_EOI, active_TF))
     if experts.has_bias:
         gates_NE = gates_NK.new_zeros(len(gates_NK), num_experts).scatter_add(1, chosen_NK, gates_NK)
         output_NH = torch.addmm(output_NH, gates_NE, experts.down_proj_bias.to(gates_NE.dtype))
     return output_NH.to(hidden_NH.dtype)
-
-
-def _sum_rows(rows_TH: Tensor, row_NK: Tensor) -> Tensor:
-    return F.embedding_bag(row_NK, rows_TH, mode="sum")
-
-
-class _Dispatch(torch.autograd.Function):
-    """Copies each token to its K rows. Backward gathers, where autograd's own would add atomically in any order."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden_NH: Tensor, token_T: Tensor, row_NK: Tensor) -> Tensor:
-        ctx.save_for_backward(row_NK)
-        return hidden_NH.index_select(0, token_T)
-
-    @staticmethod
-    def backward(ctx: Any, grad_TH: Tensor) -> tuple[Tensor, None, None]:
-        return _sum_rows(grad_TH, *ctx.saved_tensors), None, None
-
-
-class _Combine(torch.autograd.Function):
-    """Sums each token's K rows: the transpose of `_Dispatch`."""
-
-    @staticmethod
-    def forward(ctx: Any, rows_TH: Tensor, token_T: Tensor, row_NK: Tensor) -> Tensor:
-        ctx.save_for_backward(token_T)
-        return _sum_rows(rows_TH, row_NK)
-
-    @staticmethod
-    def backward(ctx: Any, grad_NH: Tensor) -> tuple[Tensor, None, None]:
-        return grad_NH.index_select(0, *ctx.saved_tensors), None, None
