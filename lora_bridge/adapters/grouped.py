@@ -57,7 +57,9 @@ def multiply_add(
     if isinstance(product, FusedProduct):
         return product(x_TI, weight_EOI, groups, add_TO)
     y_TO = product(x_TI, weight_EOI.to(x_TI.dtype), groups)
-    return y_TO if add_TO is None else add_TO + y_TO
+    if add_TO is None:
+        return y_TO
+    return y_TO.add_(add_TO) if product is torch_product else add_TO + y_TO  # a vendor's result may be in use
 
 
 def loop_product(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:

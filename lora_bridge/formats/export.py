@@ -9,7 +9,7 @@ from torch import Tensor
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.errors import UserError
 from lora_bridge.formats.card import model_card
-from lora_bridge.formats.files import StoredAdapter, write_files
+from lora_bridge.formats.files import StoredAdapter, copied, write_files
 from lora_bridge.formats.peft import peft_adapter
 from lora_bridge.formats.serving import common_size, resized, serving_adapter
 from lora_bridge.formats.staging import staged_folder
@@ -53,7 +53,7 @@ def consumer_tensors(
     `shared_outer` is for an SGLang server that was started with --experts-shared-outer-loras.
     """
     adapter = _convert(weights, format, config, None, rank=rank, alpha=alpha, shared_outer=shared_outer)
-    return adapter.tensors, adapter.config
+    return copied(adapter.tensors), adapter.config  # vLLM scales what it is given in place
 
 
 def _convert(

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,8 +36,16 @@ class StoredAdapter:
 
 def write_files(adapter: StoredAdapter, folder: Path) -> None:
     metadata = {"format": "pt", _METADATA_KEY: json.dumps({"version": _FORMAT_VERSION, **(adapter.notes or {})})}
-    save_file(adapter.tensors, folder / WEIGHTS_FILE, metadata)
+    # safetensors refuses strides and shared memory. The rest is written from where it lies.
+    users = Counter(x.untyped_storage().data_ptr() for x in adapter.tensors.values())
+    shared = {key: x for key, x in adapter.tensors.items() if users[x.untyped_storage().data_ptr()] > 1}
+    tensors = adapter.tensors | copied(shared)
+    save_file({key: x.contiguous() for key, x in tensors.items()}, folder / WEIGHTS_FILE, metadata)
     write_json(adapter.config, folder / CONFIG_FILE)
+
+
+def copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: x.clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
 
 
 def read_files(source: str | os.PathLike[str]) -> StoredAdapter:

@@ -11,7 +11,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lora_bridge.adapters.weights import AdapterWeights, Factors
@@ -77,11 +76,7 @@ def peft_tensors(weights: AdapterWeights) -> dict[str, Tensor]:
 
 
 def pair(module: str, a: Tensor, b: Tensor) -> dict[str, Tensor]:
-    """Copies, under their keys. vLLM scales what it is given in place, and safetensors refuses shared memory."""
-    return {
-        f"{KEY_PREFIX}{module}.lora_{letter}.weight": factor.detach().clone(memory_format=torch.contiguous_format)
-        for letter, factor in (("A", a), ("B", b))
-    }
+    return {f"{KEY_PREFIX}{module}.lora_A.weight": a.detach(), f"{KEY_PREFIX}{module}.lora_B.weight": b.detach()}
 
 
 def base_config(rank: int, alpha: float, base_model: str | None) -> dict[str, Any]:
@@ -119,4 +114,5 @@ def _modules(projections: Iterable[Projection]) -> dict[str, str]:
 def _flatten(factors: Factors) -> tuple[Tensor, Tensor]:
     if not factors.projection.num_experts:
         return factors.a, factors.b
-    return factors.per_expert("a").flatten(0, 1), factors.per_expert("b").permute(1, 2, 0).flatten(1)
+    b_EOR = factors.per_expert("b")
+    return factors.per_expert("a").flatten(0, 1), b_EOR.flatten(1).T.contiguous().view(b_EOR.shape[1], -1)

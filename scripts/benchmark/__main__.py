@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from transformers.utils.logging import disable_progress_bar
 
 from lora_bridge.adapters.precision import product_dtype
 from scripts.benchmark import export, grpo, layer, megatron_layer, memory, sft, step
@@ -38,6 +39,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
 
+    disable_progress_bar()
     gpu = in_own_process(lambda: torch.cuda.get_device_name() if torch.cuda.is_available() else None)
     device = torch.device("cuda", 0) if gpu else torch.device("cpu")
     dtype = getattr(torch, arguments.dtype) if arguments.dtype else product_dtype(device, torch.bfloat16)

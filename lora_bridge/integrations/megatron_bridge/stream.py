@@ -12,6 +12,7 @@ from lora_bridge.adapters.transfer import gather_objects
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.errors import UserError
 from lora_bridge.formats.export import consumer_tensors
+from lora_bridge.formats.files import copied
 from lora_bridge.formats.names import split_gate_up
 from lora_bridge.formats.peft import KEY_PREFIX, pair
 from lora_bridge.formats.serving import SERVER_NAMES, common_size, obstacle, resized, vllm_expert_leaves, vllm_name
@@ -108,7 +109,7 @@ def _bridge_tensors(weights: AdapterWeights, config: Any) -> dict[str, Tensor]:
                 halves = zip(leaves[:2], split_gate_up(b, interleaved=False), strict=True)
                 for part, rows in [(leaves[2], b)] if leaf == "down_proj" else halves:
                     tensors |= pair(f"{block}.{expert}.{part}", a, rows)
-    return tensors
+    return copied(tensors)
 
 
 def _layer_number(name: str) -> int:
