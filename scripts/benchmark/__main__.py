@@ -12,9 +12,10 @@ import os
 import re
 import statistics
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,9 @@ def main() -> int:
     parser.add_argument("--only", help="a pattern for the contestants to run")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: bfloat16 where the device has it")
     parser.add_argument("--repeats", type=int, help="timed runs after one warm-up; default: 3 on a CPU, 20 on a GPU")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="turns for each contestant; more even out a drifting machine"
+    )
     parser.add_argument("--limit", type=int, default=0, metavar="SECONDS", help="stop a first pass that takes longer")
     parser.add_argument("--random-weights", action="store_true", help="download nothing")
     parser.add_argument("--json", type=Path, metavar="FILE")
@@ -55,7 +59,10 @@ def main() -> int:
             if arguments.patterns and not any(re.search(pattern, case.name) for pattern in arguments.patterns):
                 continue
             contestants = {name: run for name, run in case.contestants.items() if re.search(arguments.only or "", name)}
-            outcomes = {name: in_own_process(run, options) for name, run in contestants.items()}
+            rounds = [
+                {n: in_own_process(run, options) for n, run in contestants.items()} for _ in range(arguments.rounds)
+            ]
+            outcomes = {name: _pooled([turns[name] for turns in rounds]) for name in contestants}
             results = {name: result for name, result in outcomes.items() if isinstance(result, Result)}
             faults = [f"{name} failed: {error}" for name, error in outcomes.items() if name not in results]
             disagreements = _disagreements(results, _TOLERANCES[dtype])
@@ -66,6 +73,13 @@ def main() -> int:
             if arguments.json:
                 arguments.json.write_text(json.dumps(report, indent=1) + "\n")
     return int(failed)
+
+
+def _pooled(turns: list[Any]) -> Result | Exception:
+    if error := next((turn for turn in turns if isinstance(turn, Exception)), None):
+        return error
+    seconds = [each for turn in turns for each in turn.seconds]
+    return replace(turns[0], seconds=seconds, peak_bytes=max(turn.peak_bytes for turn in turns))
 
 
 def _disagreements(results: dict[str, Result], tolerance: float) -> list[str]:
