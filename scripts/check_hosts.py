@@ -24,12 +24,15 @@ GROUPS = ("bridge", "verl", "miles")
 TE_VERSION = "2.16.1"
 # Installed without their requirements, which need a CUDA toolchain. The rest is what the hosts import of those.
 PINS = """
-    verl==0.9.1 megatron-bridge==0.5.1 megatron-core==0.18.0 nvidia-modelopt==0.44.0
+    verl==0.9.1 megatron-bridge==0.5.1 megatron-core==0.18.0 nvidia-modelopt==0.44.0 kernels==0.12.3
     transformers==5.9.0 peft==0.20.0 huggingface-hub==1.33.0 tokenizers==0.22.2 httpx==0.29.0 httpcore==1.0.9
     ray==2.61.0 msgpack==1.2.4 tensordict==0.10.0 cloudpickle==3.1.3 orjson==3.13.0 pyvers==0.2.3 codetiming==1.4.0
     hydra-core==1.3.2 omegaconf==2.3.0 antlr4-python3-runtime==4.9.3 fastapi==0.115.12 starlette==0.46.2 uvicorn==0.58.0
-    diffusers==0.43.0 importlib-metadata==10.2.0 zipp==4.1.2 nvidia-ml-py==13.620.70 pulp==3.3.2 scipy==1.18.1
-    wandb==0.32.0
+    diffusers==0.43.0 importlib-metadata==8.7.0 zipp==4.1.2 nvidia-ml-py==13.620.70 pulp==3.3.2 scipy==1.18.1
+    certifi==2026.10.19.post1 requests==2.34.2 urllib3==2.8.1 charset-normalizer==3.5.3 six==1.17.0 attrs==26.1.0
+    jsonschema==4.26.0 jsonschema-specifications==2025.9.1 referencing==0.37.0 rpds-py==2026.9.1
+    wandb==0.32.0 platformdirs==4.16.0 opentelemetry-api==1.46.2 opentelemetry-sdk==1.46.2 opentelemetry-proto==1.46.2
+    opentelemetry-exporter-otlp-proto-common==1.46.2 opentelemetry-semantic-conventions==0.67b2
 """
 
 
