@@ -23,7 +23,7 @@ from scripts.benchmark.models import GRANITE, SMOLLM2, whole_model, with_ours, w
 from scripts.benchmark.trl_runs import time_steps, trainer_settings
 
 _PROBE = np.arange(1000, 1016)
-# In one micro-batch, TRL's Granite step does not fit in 24 GB.
+# TRL holds every row's prompt and activations at once, so Granite's step is split to leave room on a 24 GB machine.
 _MICRO_BATCHES = {SMOLLM2: 1, GRANITE: 4}
 
 
