@@ -54,7 +54,7 @@ def cases(options: Options) -> Iterator[Case]:
             "ours-recompute": partial(_ours, work(micro_batch_size=4, recompute=True)),
             "ours-mxfp4": partial(_ours, work(micro_batch_size=2, micro_batches=2, packed=True)),
             "ours-mxfp4-recompute": partial(_ours, work(micro_batch_size=4, recompute=True, packed=True)),
-            # Without recompute PEFT does not fit in 80 GB.
+            # Without recompute PEFT keeps a merged copy of every expert: 38 GB more.
             "peft": partial(_stock, True, work(micro_batch_size=2, micro_batches=2, recompute=True)),
         }
         yield Case("step gpt-oss-20b 4x2048 rank=32", large, 4 * 2048)
