@@ -177,6 +177,9 @@ class _Expander:
                 raise _refusal("a key must be text. Put quotes around a value with '{{' in it", key_node.start_mark)
             key, value = Key(self.expand(key_node, depth)), self.expand(value_node, depth)
             key.line = key_node.start_mark.line + 1
+            is_below = value_node.start_mark.line > key_node.start_mark.line
+            if is_below and isinstance(value, Unquoted) and re.match(r"[\w.]+:\xa0", value_node.value):
+                raise _refusal("a no-break space follows the colon. Replace it with a plain one", value_node.start_mark)
             if key == "<<" and key_node.tag == _UNQUOTED_TAG:
                 for other in value if isinstance(value, list) else [value]:
                     if not isinstance(other, dict):

@@ -84,8 +84,8 @@ class SftTask:
     def _one_line(self, token_ids: Any, *, keep_end: bool = False) -> str:
         special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         pieces = groupby(token_ids.tolist(), special.__contains__)
-        text = " ".join(self.tokenizer.decode(list(piece)) for is_special, piece in pieces if not is_special)
-        text = " ".join(text.split())
+        plain = [list(piece) for is_special, piece in pieces if not is_special]
+        text = " ".join(" ".join(self.tokenizer.decode(p, clean_up_tokenization_spaces=False) for p in plain).split())
         is_cut = keep_end and len(text) > _SHOWN_PROMPT_CHARACTERS
         return f"... {text[-_SHOWN_PROMPT_CHARACTERS:]}" if is_cut else text
 

@@ -94,6 +94,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [{', '.join([f'*a{i - 1}
         ("task: \x07\n", "line 3: remove the control character"),
         ("```\n", "Markdown"),
         ("task:\xa0sft\nlog:\n", "Line 3 has a no-break space"),
+        ("train:\n  lr:\xa01\n", "line 4: a no-break space"),
         ("format_version: 2\n", "format_version is '2'"),
         ("output_dir:\n", "output_dir is empty"),
         ("extends: [a, b]\n", "name one"),
