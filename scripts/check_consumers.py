@@ -30,7 +30,7 @@ VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1"}
 # Requirements of the servers that their loading code imports. The second group would bring another torch.
 IMPORTED = (
     "aiohttp blake3 cachetools cbor2 cloudpickle fastapi ipython jsonschema msgspec openai orjson oss-harmony "
-    "partial-json-parser prometheus-client py-cpuinfo pybase64 pyzmq sentencepiece setproctitle uvloop"
+    "partial-json-parser prometheus-client py-cpuinfo pybase64 pyzmq requests sentencepiece setproctitle uvloop"
 )
 IMPORTED_ALONE = "apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 gguf llguidance loguru meteorjson<4 xgrammar==0.2.9"
 PACKAGES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lora-bridge", "packages")
