@@ -33,7 +33,6 @@ IMPORTED = (
     "partial-json-parser prometheus-client py-cpuinfo pybase64 pyzmq requests sentencepiece setproctitle uvloop"
 )
 IMPORTED_ALONE = "apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 gguf llguidance loguru meteorjson<4 xgrammar==0.2.9"
-PACKAGES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lora-bridge", "packages")
 TOLERANCE = 1e-6
 MAX_RANK = 8
 
@@ -72,6 +71,7 @@ def main() -> int:
     if arguments.read:
         read_all(arguments.server, arguments.read)
         return 0
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     failures = 0
     for server in [arguments.server] if arguments.server else VERSIONS:
         with tempfile.TemporaryDirectory() as folder:
@@ -80,8 +80,13 @@ def main() -> int:
 
 
 def check(server: str, folder: Path) -> int:
-    paths = [installed(f"{server}-{VERSIONS[server]}", f"--no-deps {server}=={VERSIONS[server]}")]
-    paths += [installed("server-imports", IMPORTED), installed("server-imports-alone", f"--no-deps {IMPORTED_ALONE}")]
+    installed = import_module("tests.packages").installed
+    groups = {
+        server: f"--no-deps {server}=={VERSIONS[server]}",
+        "server-imports": IMPORTED,
+        "server-imports-alone": f"--no-deps {IMPORTED_ALONE}",
+    }
+    paths = [installed(name, f"--only-binary=:all: {requirements}") for name, requirements in groups.items()]
     cases = list(write_cases(server, folder))
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
@@ -118,22 +123,8 @@ def check(server: str, folder: Path) -> int:
     return failures
 
 
-def installed(name: str, requirements: str) -> Path:
-    folder = PACKAGES / f"{name}-{sys.implementation.cache_tag}"
-    if not folder.exists():
-        PACKAGES.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=PACKAGES) as partial:
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
-            subprocess.run(
-                [*pip, "--only-binary=:all:", "--target", f"{partial}/new", *requirements.split()], check=True
-            )
-            Path(partial, "new").rename(folder)
-    return folder
-
-
 def write_cases(server: str, folder: Path) -> Iterator[tuple[Path, bool, bool, Updates]]:
     """Each adapter in each format: its folder, whether it is meant for `server`, verify's verdict, its updates."""
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     from lora_bridge import LoraSpec, inject
     from lora_bridge.formats.export import consumer_tensors, export_adapter
     from lora_bridge.formats.files import read_files

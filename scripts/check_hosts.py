@@ -5,11 +5,7 @@ checkout in LORA_BRIDGE_MILES_CHECKOUT, or its calls are replayed. Each host's p
 """
 
 import argparse
-import hashlib
-import json
 import os
-import shutil
-import subprocess
 import sys
 import tempfile
 import tomllib
@@ -43,36 +39,23 @@ def main() -> int:
     if sys.version_info[:2] != (3, 12):
         parser.error("Megatron-Bridge 0.5.1 needs Python 3.12.")
     sys.path.insert(0, str(ROOT))
-    launch, faults = import_module("tests.launch").launch, import_module("tests.integrations.results").faults
+    ranks, faults = import_module("tests.launch"), import_module("tests.integrations.results").faults
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    packages = host_packages()
+    packages = import_module("tests.packages").installed("hosts", f"--no-deps {PINS}")
     problems = {"our requirements": conflicts(project["dependencies"], packages)}
     with tempfile.TemporaryDirectory() as folder:
         declare_entry_points(project["entry-points"], Path(folder))
         path = [packages, import_module("tests.vendors.wheels").te_source(TE_VERSION), folder]
         env = {"PYTHONPATH": os.pathsep.join(map(str, path)), "CUDA_VISIBLE_DEVICES": ""}
-        launch("tests.integrations.ranks", folder, *checks, ranks=2, timeout=1800, env=env)
-        for rank in range(2):
-            for name, result in json.loads(Path(folder, f"{rank}.json").read_text()).items():
+        ranks.launch("tests.integrations.ranks", folder, *checks, ranks=2, timeout=1800, env=env)
+        for of_rank in ranks.rank_results(folder, ranks=2):
+            for name, result in of_rank.items():
                 problems.setdefault(name, []).extend(faults(result))
     for name, found in problems.items():
         print(f"{'FAILED' if found else 'ok':<6} {name} {'; '.join(dict.fromkeys(found))}")
     if not os.environ.get("LORA_BRIDGE_MILES_CHECKOUT"):
         print("miles itself did not run. Set LORA_BRIDGE_MILES_CHECKOUT to a checkout of it.")
     return int(any(problems.values()))
-
-
-def host_packages() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lora-bridge", "packages")
-    folder = cache / f"hosts-{hashlib.sha256(PINS.encode()).hexdigest()[:12]}"
-    if not folder.is_dir():
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as partial:
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--no-deps"]
-            subprocess.run([*pip, "--target", f"{partial}/new", *PINS.split()], check=True)
-            shutil.rmtree(f"{partial}/new/tests")  # verl's, which would hide ours
-            Path(partial, "new").rename(folder)
-    return folder
 
 
 def conflicts(dependencies: list[str], packages: Path) -> list[str]:

@@ -1,6 +1,7 @@
 """Runs a module on several ranks of this machine, as torchrun would."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -43,6 +44,11 @@ def launch(module: str, *args, ranks: int, timeout: float = 600, env: dict[str, 
         shown = "".join(f"\n----- rank {rank} -----\n{output}" for rank, output in enumerate(outputs))
         raise AssertionError(f"{module}: {failure}{shown}")
     return "".join(outputs)
+
+
+def rank_results(folder, ranks: int) -> list:
+    """What each rank left in `folder` as RANK.json."""
+    return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(ranks)]
 
 
 def _free_port():

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import peft
@@ -18,29 +17,19 @@ from lora_bridge.formats.verdicts import judge
 from lora_bridge.models.families import find_sites
 from tests.formats.adapters import SHAPES, base, edited, logits, read, write
 from tests.formats.write_with_peft import OPTIONS, write_all
+from tests.packages import installed
 
 OLDER = ("0.18.1", "0.19.0")
-PACKAGES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lora-bridge", "packages")
-
-
-def installed(version):
-    folder = PACKAGES / f"peft-{version}"
-    if not folder.exists():
-        PACKAGES.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=PACKAGES) as partial:
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
-            subprocess.run([*pip, "--target", f"{partial}/new", f"peft=={version}"], check=True, timeout=300)
-            Path(partial, "new").rename(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     folder, root = tmp_path_factory.mktemp("peft"), Path(__file__).parents[2]
+    paths = {version: installed("peft", f"--no-deps peft=={version}", timeout=300) for version in OLDER}
     writers = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.formats.write_with_peft", folder / version],
-            env=os.environ | {"PYTHONPATH": str(installed(version)), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
+            env=os.environ | {"PYTHONPATH": str(paths[version]), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
             cwd=root,
         )
         for version in OLDER

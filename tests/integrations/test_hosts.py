@@ -1,11 +1,9 @@
 """The installed Megatron-Bridge, and miles' calls, on two CPU ranks. scripts/check_hosts.py runs the real hosts."""
 
-import json
-
 import pytest
 
 from tests.integrations.results import faults
-from tests.launch import launch
+from tests.launch import launch, rank_results
 
 CHECKS = [
     "exports-gpt_oss-tp2-ep2",
@@ -37,7 +35,7 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosts")
     env = {"CUDA_VISIBLE_DEVICES": "", "LORA_BRIDGE_MILES_CHECKOUT": ""}
     launch("tests.integrations.ranks", folder, "bridge", "miles", ranks=2, timeout=1200, env=env)
-    every_rank = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    every_rank = rank_results(folder, ranks=2)
     assert list(every_rank[0]) == CHECKS
     return every_rank
 

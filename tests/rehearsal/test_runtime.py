@@ -1,12 +1,11 @@
 """The CPU runtime changes how Megatron and TE are imported, so every check of it runs in another process."""
 
-import json
 import subprocess
 import sys
 
 import pytest
 
-from tests.launch import ROOT, launch
+from tests.launch import ROOT, launch, rank_results
 
 CHECKS = [
     "linear_layers",
@@ -29,7 +28,7 @@ CHECKS = [
 def failures(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runtime")
     launch("tests.rehearsal.run_checks", folder, ranks=2)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return rank_results(folder, ranks=2)
 
 
 @pytest.mark.parametrize("check", CHECKS)

@@ -1,11 +1,12 @@
 """The Python source of Transformer Engine's releases, fetched on first use and kept in the user's cache folder."""
 
-import os
 import subprocess
 import sys
 import tempfile
 import zipfile
 from pathlib import Path
+
+from tests.packages import CACHE
 
 # The last patch of each minor release, grouped by the layout of the private grouped-linear call.
 RELEASES_BY_LAYOUT = (
@@ -23,7 +24,7 @@ RELEASES_BY_LAYOUT = (
 
 def te_source(version: str) -> Path:
     """A folder to put on `sys.path`."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lora-bridge", "te-releases")
+    cache = CACHE / "te-releases"
     folder = cache / version
     if folder.is_dir():
         return folder
