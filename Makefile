@@ -36,5 +36,5 @@ test-hosts: setup
 	$(BIN)/python scripts/check_hosts.py
 
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/adapters tests/kernels tests/models tests/engines/test_logprobs.py \
+	$(PYTHON) -m pytest -m gpu tests/adapters tests/ops tests/models tests/engines/test_logprobs.py \
 		tests/engines/test_transformers_engine.py tests/vendors/test_backends.py

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from lora_bridge.adapters.adapter import disabled
-from lora_bridge.adapters.first_rank import on_first_rank
 from lora_bridge.adapters.weights import initial_factors
+from lora_bridge.distributed import on_first_rank
 from lora_bridge.errors import UserError
 from lora_bridge.formats.peft import write_peft
 from lora_bridge.formats.peft_config import plan_from_config
 from lora_bridge.formats.reading import read_adapter
-from lora_bridge.models import families
-from lora_bridge.models.families import Model
+from lora_bridge.models import adapted
+from lora_bridge.models.adapted import Model
 from lora_bridge.models.sites import attach_adapters
 from lora_bridge.spec import LoraSpec, plan_adapters
 
@@ -25,7 +25,7 @@ _Model = TypeVar("_Model", bound=Model)
 
 def inject(model: _Model, spec: "LoraSpec | LoraConfig") -> _Model:
     """Adds adapters in place, freezes the base, and returns `model`. Call it before wrapping the model in DDP."""
-    sites = families.find_sites(model)
+    sites = adapted.find_sites(model)
     if isinstance(spec, LoraSpec):
         plans = plan_adapters(spec, sites.projections)
     elif hasattr(spec, "peft_type"):
@@ -39,7 +39,7 @@ def inject(model: _Model, spec: "LoraSpec | LoraConfig") -> _Model:
 
 def adapters_disabled(model: Model) -> AbstractContextManager[None]:
     """Inside this context the model computes what its base does. It nests."""
-    return disabled(families.adapters_of(model))
+    return disabled(adapted.adapters_of(model))
 
 
 def save_adapter(model: Model, path: str | PathLike[str], *, base_model: str | None = None) -> None:
@@ -48,16 +48,16 @@ def save_adapter(model: Model, path: str | PathLike[str], *, base_model: str | N
     On a Megatron model every rank must call it, and rank 0 writes. On a transformers model any rank that calls it
     writes its own copy, and no other has to.
     """
-    weights = families.get_weights(model)
+    weights = adapted.get_weights(model)
     base_model = base_model or getattr(model, "name_or_path", None) or None
     moe_model = any(
-        name.endswith(".experts") for chunk in families.chunks_of(model) for name, _ in chunk.named_modules()
+        name.endswith(".experts") for chunk in adapted.chunks_of(model) for name, _ in chunk.named_modules()
     )
 
     def write() -> None:
         write_peft(weights, Path(path).expanduser(), base_model, moe_model=moe_model)
 
-    if families.is_megatron(model):
+    if adapted.is_megatron(model):
         on_first_rank(write)
     else:
         write()
@@ -68,7 +68,7 @@ def load_adapter(model: _Model, path: str | PathLike[str]) -> _Model:
 
     If it does not fit, the model is left as it was.
     """
-    sites = families.find_sites(model)
-    config = None if families.is_megatron(model) else getattr(model, "config", None)
-    families.set_weights(model, sites, read_adapter(path, sites.projections, getattr(config, "model_type", None)))
+    sites = adapted.find_sites(model)
+    config = None if adapted.is_megatron(model) else getattr(model, "config", None)
+    adapted.set_weights(model, sites, read_adapter(path, sites.projections, getattr(config, "model_type", None)))
     return model

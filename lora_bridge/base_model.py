@@ -18,7 +18,7 @@ from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.errors import UserError
 from lora_bridge.formats.checkpoint import INDEX_FILE, SINGLE_FILE
 from lora_bridge.formats.files import StoredAdapter, download, read_json
-from lora_bridge.models import families
+from lora_bridge.models import adapted
 from lora_bridge.spec import Projection
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.md", "LICENSE*", "NOTICE*", "USAGE*"]
@@ -59,7 +59,7 @@ def find_base(adapter: StoredAdapter, name: str | None, *, trust_remote_code: bo
     except UserError as error:
         message = str(error).replace("model.path=", "the base model ").rstrip(".")
         raise UserError(f"{message}. Name the base model's folder or Hub name with --base-model.") from None
-    return BaseModel(source, skeleton.config, families.find_sites(skeleton).projections, skeleton.num_parameters())
+    return BaseModel(source, skeleton.config, adapted.find_sites(skeleton).projections, skeleton.num_parameters())
 
 
 def checkpoint_folder(base: BaseModel) -> Path:
@@ -86,7 +86,7 @@ def _our_logits(base: BaseModel, weights: AdapterWeights) -> tuple[Tensor, Tenso
     """Without the adapter, and with it."""
     model = _load(base)
     before = _logits(model, base)
-    families.set_weights(model, families.find_sites(model), weights)
+    adapted.set_weights(model, adapted.find_sites(model), weights)
     return before, _logits(model, base)
 
 

@@ -128,9 +128,9 @@ def write_cases(server: str, folder: Path) -> Iterator[tuple[Path, bool, bool, U
     from lora_bridge import LoraSpec, inject
     from lora_bridge.formats.export import consumer_tensors, export_adapter
     from lora_bridge.formats.files import read_files
-    from lora_bridge.formats.serving import obstacle
+    from lora_bridge.formats.serving import unsupported_reason
     from lora_bridge.formats.verdicts import judge
-    from lora_bridge.models.families import find_sites
+    from lora_bridge.models.adapted import find_sites
 
     tiny_models = import_module("tests.tiny_models")
     for label, (family, changes) in MODELS.items():
@@ -141,7 +141,7 @@ def write_cases(server: str, folder: Path) -> Iterator[tuple[Path, bool, bool, U
             model.config.save_pretrained(folder / label)
             config, projections = model.config, find_sites(model).projections
             weights = tiny_models.randomise_b(inject(model, LoraSpec(rank=5, alpha=3, **options)))
-            refused = any(obstacle("sglang", factors.projection, config) for factors in weights.values())
+            refused = any(unsupported_reason("sglang", factors.projection, config) for factors in weights.values())
             formats: Any = ("peft", "vllm") if refused else ("peft", "vllm", "sglang")
             for format in formats:
                 export_adapter(weights, folder / label / name / format, format, config=config)

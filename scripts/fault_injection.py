@@ -152,7 +152,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as root:
         # Neither thread pools nor a GPU context survive a fork.
         os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", LORA_BRIDGE_CACHE=f"{root}/cache")
-        for module in ("lora_bridge.training.session", "transformers.models.qwen3_moe.modeling_qwen3_moe"):
+        for module in ("lora_bridge.trainer.session", "transformers.models.qwen3_moe.modeling_qwen3_moe"):
             import_module(module)
         return inject_faults(Path(root), arguments.kills, arguments.seed, arguments.overrides)
 

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lora_bridge.adapters.transfer import assign_weights
 from lora_bridge.data.sample import Sample
-from lora_bridge.models.families import adapters_of, get_weights
+from lora_bridge.models.adapted import adapters_of, get_weights
 
 VOCABULARY = 272
 _COMMON = {

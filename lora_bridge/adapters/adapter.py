@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lora_bridge.adapters.dropout import dropout
-from lora_bridge.adapters.grouped import GroupedProduct, TokenGroups, multiply_add
+from lora_bridge.adapters.grouped import GroupedGemm, TokenGroups, multiply_add
 from lora_bridge.adapters.layout import Factor, FactorLayout
-from lora_bridge.adapters.precision import product_dtype
+from lora_bridge.adapters.precision import matmul_dtype
 from lora_bridge.adapters.sharding import Sharding
 
 # With up to this many rows a matrix, as in decoding, a CPU's cost per call is up to three times lower in fp32.
@@ -33,12 +33,12 @@ class Adapter(nn.Module):
         self,
         layout: FactorLayout,
         sharding: Sharding,
-        select_product: Callable[[torch.device, torch.dtype], GroupedProduct],
+        select_gemm: Callable[[torch.device, torch.dtype], GroupedGemm],
         device: torch.device,
         base_dtype: torch.dtype,
     ) -> None:
         super().__init__()
-        self.layout, self.sharding, self.select_product = layout, sharding, select_product
+        self.layout, self.sharding, self.select_gemm = layout, sharding, select_gemm
         self.enabled = True
         self.scales = [plan.scale for plan in layout.plans.values()]
         self.dropout = max(plan.dropout for plan in layout.plans.values())
@@ -62,6 +62,13 @@ class Adapter(nn.Module):
         hidden_TR = self.sharding.exchange_activation(self._scaled(self._multiply("a", x_TI, groups, None)))
         return self._multiply("b", hidden_TR, groups, output_TO).to(output.dtype).view(output.shape)
 
+    def fused_operands(self, x_TI: Tensor, groups: TokenGroups) -> tuple[Tensor, Tensor, float]:
+        """Returns A(x), B and the scale of an expert layer, for a base GEMM that applies B itself.
+
+        This is for inference on an unsharded model: there is no dropout and no exchange between ranks.
+        """
+        return self._multiply("a", x_TI, groups, None), self.lora_b, self.scales[0]
+
     def extra_repr(self) -> str:
         plans = self.layout.plans.items()
         return ", ".join(f"{name.rpartition('.')[2]}(rank={plan.rank}, scale={plan.scale:g})" for name, plan in plans)
@@ -70,14 +77,14 @@ class Adapter(nn.Module):
         is_few = output.shape[:-1].numel() <= _FEW_ROWS * max(1, len(self.layout.layer.experts))
         if output.is_cpu and not self.training and is_few:
             return torch.promote_types(output.dtype, torch.float32)
-        return product_dtype(output.device, output.dtype)
+        return matmul_dtype(output.device, output.dtype)
 
     def _multiply(self, factor: Factor, x: Tensor, groups: TokenGroups | None, add: Tensor | None) -> Tensor:
         shared = self.layout.is_shared(factor)
         weight = self.sharding.with_summed_gradient(self.factor(factor), factor, shared)
         if self.layout.layer.experts and not shared:
             assert groups is not None, "an expert layer passes its token groups"
-            return multiply_add(self.select_product(x.device, x.dtype), x, weight, groups, add)
+            return multiply_add(self.select_gemm(x.device, x.dtype), x, weight, groups, add)
         weight = (weight.squeeze(0) if shared else weight).to(x.dtype)
         if factor == "b" and self.row_owners is not None:
             # Block B, so that each output feature reads only its own projection's part of the activation.

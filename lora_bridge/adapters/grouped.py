@@ -38,11 +38,11 @@ class TokenGroups:
 
 
 # (x_TI, weight_EOI, groups) -> y_TO, differentiable in both tensors. Idle experts get zero gradients.
-GroupedProduct = Callable[[Tensor, Tensor, TokenGroups], Tensor]
+GroupedGemm = Callable[[Tensor, Tensor, TokenGroups], Tensor]
 
 
-class FusedProduct(ABC):
-    """A `GroupedProduct` that can also cast an fp32 weight as it reads it, and add its result to another tensor."""
+class FusedGemm(ABC):
+    """A `GroupedGemm` that can also cast an fp32 weight as it reads it, and add its result to another tensor."""
 
     @abstractmethod
     def __call__(
@@ -51,24 +51,24 @@ class FusedProduct(ABC):
 
 
 def multiply_add(
-    product: GroupedProduct, x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups, add_TO: Tensor | None
+    product: GroupedGemm, x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups, add_TO: Tensor | None
 ) -> Tensor:
     """The product in the dtype of `x_TI`, plus `add_TO` if there is one."""
-    if isinstance(product, FusedProduct):
+    if isinstance(product, FusedGemm):
         return product(x_TI, weight_EOI, groups, add_TO)
     y_TO = product(x_TI, weight_EOI.to(x_TI.dtype), groups)
     if add_TO is None:
         return y_TO
-    return y_TO.add_(add_TO) if product is torch_product else add_TO + y_TO  # a vendor's result may be in use
+    return y_TO.add_(add_TO) if product is torch_gemm else add_TO + y_TO  # a vendor's result may be in use
 
 
-def loop_product(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:
+def loop_gemm(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:
     """One plain product per expert: the oracle for every other backend, and the last resort."""
     runs = x_TI.split(groups.counts)
     return torch.cat([run @ weight.T for run, weight in zip(runs, weight_EOI.unbind(), strict=True)])
 
 
-def torch_product(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:
+def torch_gemm(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:
     """torch's `grouped_mm`, for any sizes."""
     if not len(x_TI):
         return x_TI @ weight_EOI[0].T  # grouped_mm refuses no rows; this still gives the weight a zero gradient
@@ -76,7 +76,7 @@ def torch_product(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tens
     extra_in, extra_out = -in_features % ALIGNMENT, -out_features % ALIGNMENT
     if extra_in or extra_out:
         padded_weight = F.pad(weight_EOI, (0, extra_in, 0, extra_out))
-        return torch_product(F.pad(x_TI, (0, extra_in)) if extra_in else x_TI, padded_weight, groups)[:, :out_features]
+        return torch_gemm(F.pad(x_TI, (0, extra_in)) if extra_in else x_TI, padded_weight, groups)[:, :out_features]
     return _GroupedMatmul.apply(x_TI.contiguous(), weight_EOI, groups.offsets_E)
 
 

@@ -6,7 +6,7 @@ import torch
 
 
 @cache
-def product_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+def matmul_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """`dtype`, or fp32 on a CPU without instructions for it, where torch emulates it up to 200 times slower."""
     if device.type != "cpu":
         return dtype

@@ -1,7 +1,6 @@
 """Moving values between a model's (possibly sharded) adapters and the unsharded `AdapterWeights`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.layout import FACTORS, Factor, FactorLayout
 from lora_bridge.adapters.weights import AdapterWeights, Factors
+from lora_bridge.distributed import collective_device, gather_objects
 
 # Picks a tensor shaped like a parameter: its value, its gradient or an optimizer moment.
 ValueOf = Callable[[nn.Parameter], Tensor]
@@ -46,23 +46,6 @@ def local_values(adapters: Sequence[Adapter], weights: AdapterWeights) -> Iterat
 def assign_weights(adapters: Sequence[Adapter], weights: AdapterWeights) -> None:
     for parameter, value in local_values(adapters, weights):
         parameter.copy_(value)
-
-
-def gather_objects(value: object) -> list[Any]:
-    """Every rank's `value`, which must hold no tensors."""
-    if not dist.is_initialized():
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def collective_device() -> torch.device:
-    """Where the default process group wants its tensors."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or dist.get_backend() == "gloo":
-        return torch.device("cpu")
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
 def _parts_of_all_ranks(local: dict[_Part, Tensor]) -> Iterator[tuple[_Part, Tensor]]:

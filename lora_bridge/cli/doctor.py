@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _examine() -> dict[str, Any]:
-    from lora_bridge.vendors.diagnosis import diagnose, training_device
+    from lora_bridge.cli.diagnosis import diagnose, training_device
 
     device = training_device()
     cpu_runtime = _try_cpu_runtime() if device.type == "cpu" else None
@@ -36,8 +36,8 @@ def _examine() -> dict[str, Any]:
 
 
 def _try_cpu_runtime() -> dict[str, Any]:
-    from lora_bridge.rehearsal.runtime import enable_cpu_runtime
-    from lora_bridge.vendors.self_check import describe
+    from lora_bridge.adapters.self_check import describe
+    from lora_bridge.cpu_runtime import enable_cpu_runtime
 
     try:
         enable_cpu_runtime()

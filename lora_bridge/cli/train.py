@@ -4,7 +4,7 @@ import argparse
 import os
 
 from lora_bridge.recipe import dump_recipe, load_recipe
-from lora_bridge.training.grpo.checks import check_grpo_settings
+from lora_bridge.tasks.grpo.checks import check_grpo_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,6 @@ def run(arguments: argparse.Namespace) -> int:
             print(dump_recipe(recipe), end="")
         return 0
 
-    from lora_bridge.training.run import run_recipe
+    from lora_bridge.trainer.run import run_recipe
 
     return run_recipe(recipe, rehearse=arguments.rehearse)

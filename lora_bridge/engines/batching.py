@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lora_bridge.adapters.transfer import collective_device
 from lora_bridge.data.sample import Sample
+from lora_bridge.distributed import collective_device
 from lora_bridge.engines.protocol import SampleLoss, TokenScores
 
 
-def deal_micro_batches(samples: Sequence[Sample], size: int, rank: int, num_ranks: int) -> list[list[int]]:
+def split_micro_batches(samples: Sequence[Sample], size: int, rank: int, num_ranks: int) -> list[list[int]]:
     """This rank's micro-batches, as indices. Neighbours stay together, and ranks get about equal numbers of tokens.
 
     Every rank gets the same number, since ranks meet in collectives during each; the last may be empty.
@@ -26,7 +26,7 @@ def deal_micro_batches(samples: Sequence[Sample], size: int, rank: int, num_rank
     return [batches[-1 - rank if turn % 2 else rank] for turn, batches in enumerate(rounds)]
 
 
-class ScoreSheet:
+class ScoreBuffer:
     """The scores of a step's supervised tokens. Exactly one rank records each sample."""
 
     def __init__(self, samples: Sequence[Sample], device: torch.device) -> None:

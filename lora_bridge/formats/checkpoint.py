@@ -11,9 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lora_bridge.adapters.mxfp4 import Mxfp4Stack
 from lora_bridge.errors import UserError
 from lora_bridge.formats.files import read_json
+from lora_bridge.quant.mxfp4 import Mxfp4Stack
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"

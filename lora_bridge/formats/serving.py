@@ -27,7 +27,7 @@ _SGLANG_LEAVES = (*_QKV, *_GATE_UP, "qkv_proj", "o_proj", "gate_up_proj", "down_
 VLLM_MAX_RANK = 512
 
 
-def obstacle(server: Server, projection: Projection, config: Any) -> str | None:
+def unsupported_reason(server: Server, projection: Projection, config: Any) -> str | None:
     """Why `server` cannot be trusted to adapt `projection`, under whatever name."""
     if server == "sglang" and projection.role == "router":
         return "it does not adapt routers"
@@ -118,7 +118,7 @@ def resized(factors: Factors, rank: int, scale: float) -> Factors:
 
 def _refuse_unservable(weights: AdapterWeights, server: Server, config: Any) -> None:
     for name, factors in weights.items():
-        if reason := obstacle(server, factors.projection, config):
+        if reason := unsupported_reason(server, factors.projection, config):
             raise UserError(
                 f"Cannot export {layer_pattern(name)} for {SERVER_NAMES[server]}: {reason}. "
                 "Serve the result of `lora-bridge merge`, or train without this target."

@@ -19,7 +19,7 @@ from lora_bridge.formats.names import Places, interleaves_gate_and_up, parent_of
 from lora_bridge.formats.peft import KEY_PREFIX
 from lora_bridge.formats.peft_config import is_targeted, pattern_name, plan_named, targets_module
 from lora_bridge.formats.reading import interpret
-from lora_bridge.formats.serving import VLLM_MAX_RANK, obstacle, vllm_expert_leaves, vllm_name
+from lora_bridge.formats.serving import VLLM_MAX_RANK, unsupported_reason, vllm_expert_leaves, vllm_name
 from lora_bridge.spec import FactorPlan, Projection
 
 _SGLANG_FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"}
@@ -63,7 +63,7 @@ def judge(adapter: StoredAdapter, consumer: Format, projections: Sequence[Projec
     fault_of = {"peft": _peft_fault, "vllm": _vllm_fault, "sglang": _sglang_fault}[consumer]
     faults, unservable = defaultdict(list), defaultdict(list)
     for entry in entries:
-        if consumer != "peft" and (reason := obstacle(consumer, entry.place.projection, config)):
+        if consumer != "peft" and (reason := unsupported_reason(consumer, entry.place.projection, config)):
             unservable[reason].append(entry.key)
         elif reason := fault_of(entry, file):
             faults[reason].append(entry.key)

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig
 
-from lora_bridge.adapters.transfer import gather_objects
+from lora_bridge.distributed import gather_objects
 from lora_bridge.errors import UserError
 from lora_bridge.formats.reading import read_adapter
 from lora_bridge.integrations.hooks import intercept
 from lora_bridge.integrations.megatron_bridge.lora import HostedLoRA, check_options
 from lora_bridge.integrations.megatron_bridge.stream import Receiver
-from lora_bridge.models import families
+from lora_bridge.models import adapted
 from lora_bridge.models.megatron.checkpointing import base_only, is_adapted
 from lora_bridge.vendors import install_rocm_fallback
 
@@ -150,7 +150,7 @@ def _load(original: Callable[..., Any], call: dict[str, Any]) -> tuple[bool, int
 
 def _load_weights(model: list[Any], folder: str) -> None:
     """miles saves what it sends to SGLang, where zeros fill out the rank and the fused layers. They are dropped."""
-    sites, plans, weights = families.find_sites(model), families.plans_of(model), {}
+    sites, plans, weights = adapted.find_sites(model), adapted.plans_of(model), {}
     for name, factors in read_adapter(folder, sites.projections).items():
         rank = plans[name].rank if name in plans else 0
         if factors.plan.rank <= rank or factors.b[..., rank:].any():
@@ -158,7 +158,7 @@ def _load_weights(model: list[Any], folder: str) -> None:
         elif rank:
             plan = replace(factors.plan, rank=rank)
             weights[name] = replace(factors, plan=plan, a=factors.a[..., :rank, :], b=factors.b[..., :rank])
-    families.set_weights(model, sites, weights)
+    adapted.set_weights(model, sites, weights)
 
 
 def _holds_this_ranks_factors(folder: Path, model: list[Any]) -> bool:
@@ -177,7 +177,7 @@ def _holds_this_ranks_factors(folder: Path, model: list[Any]) -> bool:
 
 def _plans(model: list[Any]) -> dict[str, list[float]]:
     """What the factors' shapes do not tell: which of a fused layer's projections they serve, and at what scale."""
-    return {name: [plan.rank, plan.scale] for name, plan in families.plans_of(model).items()}
+    return {name: [plan.rank, plan.scale] for name, plan in adapted.plans_of(model).items()}
 
 
 def _is_distributed(optimizer: Any) -> bool:

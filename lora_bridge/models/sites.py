@@ -9,25 +9,25 @@ from torch import nn
 
 from lora_bridge.adapters.adapter import Adapter, find_adapters
 from lora_bridge.adapters.layout import FactorLayout, LayerLayout
-from lora_bridge.adapters.precision import product_dtype
+from lora_bridge.adapters.precision import matmul_dtype
 from lora_bridge.adapters.sharding import Sharding
 from lora_bridge.adapters.transfer import assign_weights
 from lora_bridge.adapters.weights import Factors
 from lora_bridge.errors import UserError
+from lora_bridge.ops.backends import select_gemm
 from lora_bridge.spec import Backend, FactorPlan, Projection
-from lora_bridge.vendors.backends import select_product
 
 
 @dataclass(frozen=True)
 class Site:
-    """A base layer on this rank. `attach` makes it call an adapter; `obstacle` says why it cannot take one."""
+    """A base layer on this rank. `attach` makes it call an adapter, unless there is an `unsupported_reason`."""
 
     layout: LayerLayout
     device: torch.device
     dtype: torch.dtype
     attach: Callable[[Adapter], None]
     sharding: Sharding = field(default_factory=Sharding)
-    obstacle: str | None = None
+    unsupported_reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ def attach_adapters(
         names = [projection.name for projection in site.layout.projections if projection.name in plans]
         if not names:
             continue
-        if site.obstacle:
-            raise UserError(f"Cannot adapt {names[0]}: {site.obstacle}")
+        if site.unsupported_reason:
+            raise UserError(f"Cannot adapt {names[0]}: {site.unsupported_reason}")
         if site.device.type == "meta":
             raise UserError(f"Cannot adapt {names[0]}: its weight is on the meta device. Load the model first.")
         if site.layout.experts:
-            select_product(backend, site.device, product_dtype(site.device, site.dtype))  # refuses now, not mid-run
+            select_gemm(backend, site.device, matmul_dtype(site.device, site.dtype))  # refuses now, not mid-run
         layout = FactorLayout(site.layout, plans)
-        adapter = Adapter(layout, site.sharding, partial(select_product, backend), site.device, site.dtype)
+        adapter = Adapter(layout, site.sharding, partial(select_gemm, backend), site.device, site.dtype)
         assign_weights([adapter], {projection.name: factors_of(projection) for projection in layout.projections})
         built.append((site, adapter))
 

@@ -124,6 +124,7 @@ class RolloutSection(Section):
     max_new_tokens: PositiveInt = 1024
     temperature: PositiveFloat = 1.0
     batch_size: PositiveInt = 256
+    cuda_graphs: bool = True
     timeout: PositiveFloat = 1200.0
     retries: NonNegativeInt = 3
     adapter_dir: str | None = None

@@ -13,8 +13,8 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
+from lora_bridge.cpu_runtime.location import INSTALL_COMMAND, te_source_folder
 from lora_bridge.errors import UserError
-from lora_bridge.rehearsal.location import INSTALL_COMMAND, te_source_folder
 
 _IMPORTED_BY_TE = ["einops", "pydantic"]
 _IMPORTED_BY_BRIDGE = [

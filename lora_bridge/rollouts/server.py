@@ -12,12 +12,12 @@ from typing import TypeVar
 import numpy as np
 import torch.distributed as dist
 
-from lora_bridge.adapters.first_rank import on_first_rank
 from lora_bridge.adapters.weights import AdapterWeights
+from lora_bridge.distributed import on_first_rank
 from lora_bridge.errors import UserError
 from lora_bridge.rollouts.connection import Connection, RefusedError
-from lora_bridge.rollouts.dialects import Dialect
-from lora_bridge.rollouts.protocol import Completion, Decoding, Request
+from lora_bridge.rollouts.server_apis import Dialect
+from lora_bridge.sampling.protocol import Completion, Decoding, Request
 
 _Result = TypeVar("_Result")
 _HEARTBEAT_SECONDS = 30

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from lora_bridge.adapters.precision import product_dtype
+from lora_bridge.adapters.precision import matmul_dtype
 from scripts.benchmark import export, grpo, layer, megatron_layer, memory, sft, step
 from scripts.benchmark.measure import Case, Options, Result, in_own_process
 
@@ -46,7 +46,7 @@ def main() -> int:
     disable_progress_bar()
     gpu = in_own_process(lambda: torch.cuda.get_device_name() if torch.cuda.is_available() else None)
     device = torch.device("cuda", 0) if gpu else torch.device("cpu")
-    dtype = getattr(torch, arguments.dtype) if arguments.dtype else product_dtype(device, torch.bfloat16)
+    dtype = getattr(torch, arguments.dtype) if arguments.dtype else matmul_dtype(device, torch.bfloat16)
     options = Options(device, dtype, arguments.repeats or (20 if gpu else 3), arguments.random_weights, arguments.limit)
     machine = {"device": gpu or f"CPU, {os.cpu_count()} cores", "dtype": str(dtype).removeprefix("torch.")}
     machine |= {package: version(package) for package in ("torch", "transformers", "peft")}

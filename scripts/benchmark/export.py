@@ -17,10 +17,10 @@ from lora_bridge.adapters.layout import FactorLayout, LayerLayout
 from lora_bridge.adapters.sharding import Sharding
 from lora_bridge.adapters.transfer import collect_weights
 from lora_bridge.formats.peft import write_peft
-from lora_bridge.models.families import find_sites
-from lora_bridge.rehearsal.known_models import known_config
+from lora_bridge.models.adapted import find_sites
+from lora_bridge.ops.backends import select_gemm
+from lora_bridge.planning.known_models import known_config
 from lora_bridge.spec import FactorPlan, Projection, plan_adapters
-from lora_bridge.vendors.backends import select_product
 from scripts.benchmark.measure import Case, Options, Result, measure, on_two_ranks
 from scripts.benchmark.models import QWEN3_MOE
 
@@ -47,7 +47,7 @@ def _gather_and_save(options: Options) -> Result:
             LayerLayout.whole(projection), experts=range(dist.get_rank() * half, (dist.get_rank() + 1) * half)
         )
         layout = FactorLayout(layer, {projection.name: plan})
-        adapters.append(Adapter(layout, Sharding(), partial(select_product, "auto"), _CPU, torch.float32))
+        adapters.append(Adapter(layout, Sharding(), partial(select_gemm, "auto"), _CPU, torch.float32))
         for parameter in adapters[-1].parameters():
             parameter.data.uniform_()
 

@@ -1,7 +1,7 @@
 """A GRPO step on the work of the smollm2-grpo-cpu recipe, against TRL's GRPOTrainer with PEFT. No recompute.
 
 Both get the same prompts in the same order, and the same starting adapter, loss and reward. Each samples its own
-completions, so the check is on the starting policy; tests/grpo compares the gradients.
+completions, so the check is on the starting policy; tests/tasks/grpo compares the gradients.
 """
 
 import tempfile
@@ -40,7 +40,7 @@ def _recipe(name: str, folder: str) -> Any:
 
 
 def _ours(name: str, options: Options) -> Result:
-    from lora_bridge.training.building import build_task, engine_settings
+    from lora_bridge.trainer.building import build_task, engine_settings
 
     model, steps = whole_model(name, options), count(1)
     peak = start_memory_peak(options.device)

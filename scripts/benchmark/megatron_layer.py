@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lora_bridge import LoraSpec, inject
-from lora_bridge.rehearsal.runtime import CPU_PROVIDER_SETTINGS, enable_cpu_runtime
+from lora_bridge.cpu_runtime import CPU_PROVIDER_SETTINGS, enable_cpu_runtime
 from scripts.benchmark.measure import Case, Options, Result, measure, on_two_ranks
 
 _RANK, _TOKENS, _HIDDEN = 16, 1024, 2048

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 from lora_bridge import LoraSpec
 from lora_bridge.adapters.weights import AdapterWeights, initial_factors
 from lora_bridge.formats.peft import write_peft
-from lora_bridge.models.families import find_sites, set_weights
+from lora_bridge.models.adapted import find_sites, set_weights
 from lora_bridge.models.huggingface.mxfp4 import pack_experts
-from lora_bridge.rehearsal.known_models import known_config
+from lora_bridge.planning.known_models import known_config
 from lora_bridge.spec import plan_adapters
 from scripts.benchmark.measure import Options
 

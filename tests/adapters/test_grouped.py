@@ -6,18 +6,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lora_bridge import LoraSpec, inject
-from lora_bridge.adapters.grouped import TokenGroups, loop_product, torch_product
-from tests.adapters.product_cases import CASES, check_product
+from lora_bridge.adapters.grouped import TokenGroups, loop_gemm, torch_gemm
+from tests.adapters.gemm_cases import CASES, check_gemm
 from tests.devices import DEVICES, needs_gpu
 from tests.tiny_models import tiny_model
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("product", [torch_product, loop_product])
+@pytest.mark.parametrize("product", [torch_gemm, loop_gemm])
 def test_products_equal_exact_arithmetic(product, dtype, device):
     for case in CASES:
-        check_product(product, *case, device, dtype)
+        check_gemm(product, *case, device, dtype)
 
 
 class Operators(TorchDispatchMode):

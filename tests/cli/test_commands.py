@@ -41,7 +41,7 @@ def test_train_hands_the_recipe_over_and_returns_the_status(monkeypatch, flags):
         calls.append((recipe.train.steps, rehearse))
         return 7
 
-    monkeypatch.setitem(sys.modules, "lora_bridge.training.run", SimpleNamespace(run_recipe=run_recipe))
+    monkeypatch.setitem(sys.modules, "lora_bridge.trainer.run", SimpleNamespace(run_recipe=run_recipe))
     assert main(["train", "--recipe=r.yaml", *flags, "train.steps=3"]) == 7
     assert calls == [(3, bool(flags))]
 

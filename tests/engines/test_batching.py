@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lora_bridge.data.sample import Sample
-from lora_bridge.engines.batching import deal_micro_batches
+from lora_bridge.engines.batching import split_micro_batches
 from lora_bridge.engines.huggingface.packing import pack_samples
 from lora_bridge.engines.megatron.packing import pack_batch
 
@@ -30,7 +30,7 @@ def predictions(samples):
 @seeded
 @given(batches().filter(len), st.integers(1, 4), st.integers(1, 4))
 def test_every_sample_is_dealt_once_and_ranks_get_as_many_micro_batches(samples, size, ranks):
-    dealt = [deal_micro_batches(samples, size, rank, ranks) for rank in range(ranks)]
+    dealt = [split_micro_batches(samples, size, rank, ranks) for rank in range(ranks)]
     assert sorted(index for hand in dealt for batch in hand for index in batch) == list(range(len(samples)))
     assert len({len(hand) for hand in dealt}) == 1
     assert all(len(batch) <= size for hand in dealt for batch in hand)

@@ -8,7 +8,7 @@ from lora_bridge.data.sample import Sample
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.packing import pack_samples
 from lora_bridge.engines.protocol import EngineSettings
-from lora_bridge.models.families import adapters_of
+from lora_bridge.models.adapted import adapters_of
 from lora_bridge.models.huggingface import activation, attention, dispatch
 from lora_bridge.models.huggingface.norms import use_fused_norms
 from tests.devices import DEVICES
@@ -69,7 +69,7 @@ def test_spare_rows_and_activation_in_blocks_change_nothing(family, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(activation, "_is_frozen", lambda *_: False)  # plain autograd
         expected_logprobs, expected = plain_run(family, samples)
-    monkeypatch.setattr(dispatch, "product_dtype", lambda *_: torch.bfloat16)  # spare rows, though it runs in fp32
+    monkeypatch.setattr(dispatch, "matmul_dtype", lambda *_: torch.bfloat16)  # spare rows, though it runs in fp32
     monkeypatch.setattr(activation, "_BLOCK_ELEMENTS", 1000)
     assert dispatch.Dispatch.of(torch.tensor([[0, 2]] * 5), 3, torch.float32).groups.counts == [8, 0, 8]
     logprobs, ours = run(make_engine(family, micro_batch_size=4), samples)

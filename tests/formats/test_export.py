@@ -14,7 +14,7 @@ from lora_bridge import UserError, load_adapter, save_adapter
 from lora_bridge.formats import files
 from lora_bridge.formats.export import consumer_tensors, export_adapter
 from lora_bridge.formats.reading import read_adapter
-from lora_bridge.models.families import find_sites, get_weights
+from lora_bridge.models.adapted import find_sites, get_weights
 from tests.formats.adapters import (
     EXPERT_MODES,
     MODELS,

@@ -14,7 +14,7 @@ from lora_bridge import UserError, load_adapter, save_adapter
 from lora_bridge.formats.files import read_files
 from lora_bridge.formats.reading import read_adapter
 from lora_bridge.formats.verdicts import judge
-from lora_bridge.models.families import find_sites
+from lora_bridge.models.adapted import find_sites
 from tests.formats.adapters import SHAPES, base, edited, logits, read, write
 from tests.formats.write_with_peft import OPTIONS, write_all
 from tests.packages import installed

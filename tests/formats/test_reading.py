@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 from lora_bridge import UserError, load_adapter, save_adapter
 from lora_bridge.formats.reading import read_adapter
-from lora_bridge.models.families import find_sites, get_weights, plans_of
+from lora_bridge.models.adapted import find_sites, get_weights, plans_of
 from tests.formats.adapters import (
     PREFIX,
     adapted,

@@ -27,12 +27,12 @@ from lora_bridge.engines.megatron.engine import MegatronEngine
 from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.integrations.megatron_bridge import LoRA, base_only, install
 from lora_bridge.integrations.megatron_bridge.stream import receiver_of, set_receiver
-from lora_bridge.models.families import get_weights
+from lora_bridge.models.adapted import get_weights
 from lora_bridge.models.megatron.checkpointing import unwrapped
+from tests.engines.megatron import training
+from tests.engines.megatron.layouts import OVERLAP, Layout
 from tests.integrations import oracle, trainer
 from tests.integrations.trainer import base_folder, build, forward, optimizer_for, refusal, train
-from tests.megatron import training
-from tests.megatron.layouts import OVERLAP, Layout
 from tests.tiny_models import randomise_b, relative_error, tiny_model, worst_error
 
 RANK, ALPHA = 3, 5

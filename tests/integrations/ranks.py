@@ -20,7 +20,7 @@ def main(folder, *groups):
 
 if __name__ == "__main__":
     # Imported here, since Megatron's checkpoint writer starts a process that imports this module again.
-    from lora_bridge.training.engine_choice import join_processes
+    from lora_bridge.planning.engine_choice import join_processes
 
     with join_processes("megatron"):
         main(*sys.argv[1:])

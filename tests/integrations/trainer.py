@@ -15,10 +15,10 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config
 
 from lora_bridge import UserError
-from lora_bridge.adapters.transfer import gather_objects
+from lora_bridge.cpu_runtime import CPU_PROVIDER_SETTINGS
+from lora_bridge.distributed import gather_objects
 from lora_bridge.engines.megatron.loading import start_parallel_state
 from lora_bridge.engines.megatron.settings import MegatronSettings
-from lora_bridge.rehearsal.runtime import CPU_PROVIDER_SETTINGS
 from tests.integrations.oracle import tokens
 from tests.tiny_models import tiny_model
 

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing
 
 from lora_bridge import LoraSpec
-from lora_bridge.adapters.transfer import gather_objects
+from lora_bridge.distributed import gather_objects
 from lora_bridge.engines.megatron.loading import start_parallel_state
 from lora_bridge.engines.megatron.settings import MegatronSettings
-from lora_bridge.models.families import get_weights
+from lora_bridge.models.adapted import get_weights
 from lora_bridge.models.megatron.checkpointing import unwrapped
 from lora_bridge.rehearsal.miniature import byte_tokenizer
 from tests.integrations import oracle, trainer, verl_on_cpu

@@ -9,7 +9,7 @@ from lora_bridge.adapters.transfer import collect_weights
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.protocol import EngineSettings
 from lora_bridge.formats.reading import read_adapter
-from lora_bridge.models.families import find_sites, get_weights, plans_of
+from lora_bridge.models.adapted import find_sites, get_weights, plans_of
 from tests.tiny_models import (
     DENSE_FAMILIES,
     MOE_FAMILIES,

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from lora_bridge import LoraSpec, UserError, adapters_disabled, inject, load_adapter, save_adapter
-from lora_bridge.models.families import get_weights, plans_of
+from lora_bridge.models.adapted import get_weights, plans_of
 from lora_bridge.spec import layer_pattern
 from tests.tiny_models import VOCABULARY, randomise_b, tiny_model, worst_error
 

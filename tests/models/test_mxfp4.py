@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import save_file
 
 from lora_bridge import LoraSpec, UserError, inject
-from lora_bridge.adapters import frozen
 from lora_bridge.adapters.transfer import collect_weights
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.loading import load_model
 from lora_bridge.engines.protocol import EngineSettings, ModelSource
+from lora_bridge.ops import frozen
 from tests.devices import DEVICES
 from tests.tiny_models import ragged_samples, randomise_b, relative_error, sft_loss, tiny_model, worst_error
 

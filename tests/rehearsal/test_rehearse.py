@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tests.engines.megatron.layouts import HAS_BRIDGE
 from tests.launch import launch
-from tests.megatron.layouts import HAS_BRIDGE
 
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 needs_bridge = pytest.mark.skipif(not HAS_BRIDGE, reason="needs Megatron-Bridge")

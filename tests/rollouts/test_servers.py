@@ -6,11 +6,11 @@ from contextlib import closing, contextmanager
 import pytest
 
 from lora_bridge.errors import UserError
-from lora_bridge.training.building import build_engine, build_task
-from lora_bridge.training.grpo.task import GrpoTask
-from lora_bridge.training.run import run_recipe
-from tests.grpo.steps import save_model, tiny_recipe
+from lora_bridge.tasks.grpo.task import GrpoTask
+from lora_bridge.trainer.building import build_engine, build_task
+from lora_bridge.trainer.run import run_recipe
 from tests.rollouts.loopback_server import LoopbackServer, late
+from tests.tasks.grpo.steps import save_model, tiny_recipe
 from tests.tiny_models import tiny_model
 
 KEY = "a-key-that-no-log-may-hold"

@@ -23,14 +23,14 @@ _SECONDS_PER_CHECK = 300
 
 def run_checks(version: str, modules: Sequence[str]) -> dict[str, str | None]:
     """Runs each `check_*` function of `modules` on a release, or on "installed". Gives each traceback, or None."""
-    for slow_import in ("torch", "torch._dynamo", "torch.distributed.fsdp", "lora_bridge.rehearsal.runtime.extension"):
+    for slow_import in ("torch", "torch._dynamo", "torch.distributed.fsdp", "lora_bridge.cpu_runtime.extension"):
         importlib.import_module(slow_import)
     results, failure = _in_fork(partial(_check_build, version, modules))
     return {"import": failure} if failure else results
 
 
 def _check_build(version: str, modules: Sequence[str]) -> dict[str, str | None]:
-    from lora_bridge.rehearsal.runtime import enable_cpu_runtime
+    from lora_bridge.cpu_runtime import enable_cpu_runtime
 
     if version != "installed":
         sys.path.insert(0, str(te_source(version)))

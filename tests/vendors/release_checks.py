@@ -6,38 +6,38 @@ from unittest import mock
 import torch
 
 from lora_bridge.vendors.te_contract import fields_in_bytecode
-from lora_bridge.vendors.te_product import DirectProduct, PublicProduct, import_grouped_linear, installed_arguments
-from tests.vendors import products
-from tests.vendors.products import te_product
+from lora_bridge.vendors.te_gemm import DirectGemm, PublicGemm, import_grouped_linear, installed_arguments
+from tests.vendors import gemms
+from tests.vendors.gemms import te_gemm
 
 
 def check_direct_call_equals_the_loop():
-    with products.caught_warnings() as messages:
-        assert isinstance(te_product(), DirectProduct), te_product()
-        products.assert_equals_loop_everywhere(te_product)
-        products.assert_trains(te_product())
+    with gemms.caught_warnings() as messages:
+        assert isinstance(te_gemm(), DirectGemm), te_gemm()
+        gemms.assert_equals_loop_everywhere(te_gemm)
+        gemms.assert_trains(te_gemm())
     assert not messages
     assert not installed_arguments().defaulted
 
 
 def check_public_module_equals_the_loop():
-    public = PublicProduct(import_grouped_linear().GroupedLinear, "this check asks for it")
+    public = PublicGemm(import_grouped_linear().GroupedLinear, "this check asks for it")
     random_state = torch.get_rng_state()
-    products.assert_equals_loop_everywhere(lambda dtype: public)
-    products.assert_trains(public)
+    gemms.assert_equals_loop_everywhere(lambda dtype: public)
+    gemms.assert_trains(public)
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
 def check_fp8_autocast_leaves_adapters_in_high_precision():
     def chosen_on_first_use(*operands):
-        assert isinstance(te_product(), DirectProduct), te_product()
-        return te_product()(*operands)
+        assert isinstance(te_gemm(), DirectGemm), te_gemm()
+        return te_gemm()(*operands)
 
     for product in (
         chosen_on_first_use,
-        PublicProduct(import_grouped_linear().GroupedLinear, "this check asks for it"),
+        PublicGemm(import_grouped_linear().GroupedLinear, "this check asks for it"),
     ):
-        products.assert_equals_loop(product, around=products.fp8_autocast)
+        gemms.assert_equals_loop(product, around=gemms.fp8_autocast)
 
 
 def check_arguments_are_those_of_the_public_module():

@@ -13,18 +13,19 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from lora_bridge.adapters.grouped import loop_product, torch_product
+from lora_bridge.adapters.grouped import loop_gemm, torch_gemm
 from lora_bridge.errors import UserError
-from lora_bridge.vendors import backends, install_rocm_fallback, te_product
-from lora_bridge.vendors.backends import auto_order, choose_backend, select_product
+from lora_bridge.ops import backends
+from lora_bridge.ops.backends import auto_order, choose_backend, select_gemm
+from lora_bridge.vendors import install_rocm_fallback, te_gemm
 from tests.launch import ROOT
-from tests.vendors.products import CPU, assert_equals_loop, caught_warnings
+from tests.vendors.gemms import CPU, assert_equals_loop, caught_warnings
 
 
 @pytest.fixture(autouse=True)
 def fresh_process(monkeypatch):
     def forget():
-        for remembered in (select_product, choose_backend, backends.try_backend):
+        for remembered in (select_gemm, choose_backend, backends.try_backend):
             remembered.cache_clear()
 
     monkeypatch.setitem(sys.modules, "transformer_engine", None)
@@ -34,8 +35,8 @@ def fresh_process(monkeypatch):
 
 
 @pytest.fixture
-def replace_torch_product(monkeypatch):
-    return partial(monkeypatch.setattr, backends, "torch_product")
+def replace_torch_gemm(monkeypatch):
+    return partial(monkeypatch.setattr, backends, "torch_gemm")
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_auto_follows_the_documented_order(device, dtype, order):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_auto_on_a_cpu(dtype):
     with caught_warnings() as messages:
-        assert select_product("auto", CPU, dtype) is (loop_product if dtype == torch.float64 else torch_product)
+        assert select_gemm("auto", CPU, dtype) is (loop_gemm if dtype == torch.float64 else torch_gemm)
     assert not messages
 
 
@@ -63,20 +64,20 @@ def _raises(x, weight, groups):
 
 
 def _wrong_output(x, weight, groups):
-    return loop_product(x, weight.roll(1, 0), groups)
+    return loop_gemm(x, weight.roll(1, 0), groups)
 
 
 def _wrong_input_gradient(x, weight, groups):
-    return loop_product(2 * x - x.detach(), weight, groups)
+    return loop_gemm(2 * x - x.detach(), weight, groups)
 
 
 def _garbage_for_idle_experts(x, weight, groups):
     idle = weight[groups.counts.index(0)].sum()
-    return loop_product(x, weight, groups) + (idle - idle.detach())
+    return loop_gemm(x, weight, groups) + (idle - idle.detach())
 
 
 def _wrong_without_gradients(x, weight, groups):
-    return loop_product(x, weight, groups) * torch.is_grad_enabled()
+    return loop_gemm(x, weight, groups) * torch.is_grad_enabled()
 
 
 @pytest.mark.parametrize(
@@ -89,18 +90,18 @@ def _wrong_without_gradients(x, weight, groups):
         (_wrong_without_gradients, "its output without gradients differs"),
     ],
 )
-def test_a_broken_backend_is_passed_over_by_auto_and_refused_by_name(replace_torch_product, broken, reason):
-    replace_torch_product(broken)
+def test_a_broken_backend_is_passed_over_by_auto_and_refused_by_name(replace_torch_gemm, broken, reason):
+    replace_torch_gemm(broken)
     with caught_warnings() as messages:
         for _ in range(2):
-            assert select_product("auto", CPU, torch.bfloat16) is loop_product
+            assert select_gemm("auto", CPU, torch.bfloat16) is loop_gemm
     (warning,) = messages
     name, reasons = choose_backend("auto", CPU, torch.bfloat16)
     assert name == "loop"
     assert reason in reasons[1]
     assert reason in warning
     with pytest.raises(UserError, match=reason):
-        select_product("torch", CPU, torch.bfloat16)
+        select_gemm("torch", CPU, torch.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -109,36 +110,36 @@ def test_a_broken_backend_is_passed_over_by_auto_and_refused_by_name(replace_tor
 )
 def test_a_named_backend_that_cannot_run_is_an_error(backend, dtype, reason):
     with pytest.raises(UserError, match=f"{reason}.*lora.backend"):
-        select_product(backend, CPU, dtype)
+        select_gemm(backend, CPU, dtype)
 
 
 def test_compiled_te_kernels_are_never_given_cpu_tensors(monkeypatch):
     loader = importlib.machinery.ExtensionFileLoader("transformer_engine_torch", "transformer_engine_torch.so")
     extension = types.SimpleNamespace(__spec__=importlib.machinery.ModuleSpec(loader.name, loader))
     monkeypatch.setitem(sys.modules, loader.name, extension)
-    monkeypatch.setattr(te_product, "import_grouped_linear", lambda: None)
+    monkeypatch.setattr(te_gemm, "import_grouped_linear", lambda: None)
     with pytest.raises(UserError, match="need a GPU"):
-        select_product("te", CPU, torch.float32)
+        select_gemm("te", CPU, torch.float32)
 
 
-def test_the_self_check_runs_once(replace_torch_product):
+def test_the_self_check_runs_once(replace_torch_gemm):
     calls = []
-    replace_torch_product(lambda *operands: calls.append(None) or loop_product(*operands))
-    select_product("auto", CPU, torch.float32)
+    replace_torch_gemm(lambda *operands: calls.append(None) or loop_gemm(*operands))
+    select_gemm("auto", CPU, torch.float32)
     after_first = len(calls)
-    select_product("auto", CPU, torch.float32), select_product("torch", CPU, torch.float32)
+    select_gemm("auto", CPU, torch.float32), select_gemm("torch", CPU, torch.float32)
     assert len(calls) == after_first > 0
 
 
-def test_running_out_of_memory_is_not_held_against_a_backend(replace_torch_product):
+def test_running_out_of_memory_is_not_held_against_a_backend(replace_torch_gemm):
     def exhausted(*operands):
         raise torch.OutOfMemoryError
 
-    replace_torch_product(exhausted)
+    replace_torch_gemm(exhausted)
     with pytest.raises(torch.OutOfMemoryError):
-        select_product("auto", CPU, torch.float32)
-    replace_torch_product(torch_product)
-    assert select_product("auto", CPU, torch.float32) is torch_product
+        select_gemm("auto", CPU, torch.float32)
+    replace_torch_gemm(torch_gemm)
+    assert select_gemm("auto", CPU, torch.float32) is torch_gemm
 
 
 @pytest.mark.parametrize("backend", ["auto", "loop"])
@@ -165,14 +166,14 @@ def test_the_first_choice_works_in_any_mode_and_disturbs_nothing(backend, mode):
 
 def test_the_first_choice_is_hidden_from_dispatch_modes():
     with FlopCounterMode(display=False) as counter:
-        select_product("loop", CPU, torch.float32)
+        select_gemm("loop", CPU, torch.float32)
     assert counter.get_total_flops() == 0
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_the_first_choice_can_be_made_inside_a_checkpoint(reentrant):
     def product(*operands):
-        return select_product("auto", CPU, torch.float32)(*operands)
+        return select_gemm("auto", CPU, torch.float32)(*operands)
 
     assert_equals_loop(lambda *operands: checkpoint(product, *operands, use_reentrant=reentrant))
     assert choose_backend("auto", CPU, torch.float32).name == "torch"
@@ -188,7 +189,8 @@ def test_te_and_megatron_are_imported_only_when_needed(tmp_path):
         (tmp_path / f"{package}.py").write_text("import os; os._exit(3)")
     code = (
         f"import sys, torch; sys.path.insert(0, {str(tmp_path)!r})\n"
-        "from lora_bridge.vendors import backends, install_rocm_fallback\n"
+        "from lora_bridge.ops import backends\n"
+        "from lora_bridge.vendors import install_rocm_fallback\n"
         "torch.version.hip = None\n"
         "print(install_rocm_fallback(), backends.choose_backend('auto', torch.device('cpu'), torch.float32).name)"
     )

@@ -31,8 +31,8 @@ def test_with_the_cpu_stack_it_checks_te_and_says_how():
 
 def test_without_optional_packages_it_reports_a_backend_that_miscomputes():
     sabotage = (
-        "from lora_bridge.vendors import backends\n"
-        "backends.torch_product = lambda *operands: 2 * backends.loop_product(*operands)"
+        "from lora_bridge.ops import backends\n"
+        "backends.torch_gemm = lambda *operands: 2 * backends.loop_gemm(*operands)"
     )
     status, output = _doctor(before=f"{_WITHOUT_OPTIONAL_PACKAGES}\n{sabotage}")
     assert status == 1

@@ -16,7 +16,7 @@ from lora_bridge.adapters.layout import FACTORS
 from lora_bridge.adapters.transfer import assign_weights, collect_weights, local_values
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.data.sample import Sample
-from lora_bridge.engines.batching import ScoreSheet, deal_micro_batches
+from lora_bridge.engines.batching import ScoreBuffer, split_micro_batches
 from lora_bridge.engines.huggingface.loading import output_head, prepare_model
 from lora_bridge.engines.huggingface.packing import Pack, pack_samples
 from lora_bridge.engines.logprobs import token_logprobs
@@ -121,9 +121,9 @@ class TransformersEngine:
             }
 
     def _run(self, samples: Sequence[Sample], loss: SampleLoss | None, scoring: Scoring) -> list[TokenScores]:
-        sheet = ScoreSheet(samples, self.device)
+        sheet = ScoreBuffer(samples, self.device)
         for batch in filter(
-            None, deal_micro_batches(samples, self.settings.micro_batch_size, self.rank, self.num_ranks)
+            None, split_micro_batches(samples, self.settings.micro_batch_size, self.rank, self.num_ranks)
         ):
             pack = pack_samples([samples[index] for index in batch], self.device)
             with nullcontext() if pack.routes_TYK is None else replayed_routes(self.model, pack.routes_TYK):

@@ -10,14 +10,14 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
 
-from lora_bridge.adapters.precision import product_dtype
+from lora_bridge.adapters.precision import matmul_dtype
 from lora_bridge.engines.logprobs import OutputHead
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.attention import use_attention_patterns
 from lora_bridge.models.huggingface.experts import (
     expert_weights,
-    experts_obstacle,
+    experts_unsupported_reason,
     has_experts_interface,
     use_grouped_experts,
 )
@@ -82,13 +82,13 @@ def prepare_model(model: Any) -> None:
     use_attention_patterns(model)
     stacks: set[object] = set()
     for module in list(model.modules()):
-        if has_experts_interface(module) and experts_obstacle(module) is None:
+        if has_experts_interface(module) and experts_unsupported_reason(module) is None:
             use_grouped_experts(module)
             stacks.update(getattr(module, key) for key in expert_weights(module))
     # Expert stacks are most of the model, and stay as they are: their product widens one expert at a time.
     for parameter in model.parameters():
         if parameter not in stacks and parameter.is_floating_point():
-            parameter.data = parameter.data.to(product_dtype(parameter.device, parameter.dtype))
+            parameter.data = parameter.data.to(matmul_dtype(parameter.device, parameter.dtype))
     use_fused_norms(model)
 
 

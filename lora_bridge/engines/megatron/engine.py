@@ -19,7 +19,7 @@ from lora_bridge.adapters.adapter import find_adapters
 from lora_bridge.adapters.transfer import assign_weights, collect_weights, local_values
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.data.sample import Sample
-from lora_bridge.engines.batching import ScoreSheet, deal_micro_batches
+from lora_bridge.engines.batching import ScoreBuffer, split_micro_batches
 from lora_bridge.engines.logprobs import OutputHead, token_logprobs
 from lora_bridge.engines.megatron.optimizer import FactorOptimizer
 from lora_bridge.engines.megatron.packing import PackedBatch, pack_batch
@@ -105,10 +105,10 @@ class MegatronEngine:
 
     def _run(self, samples: Sequence[Sample], loss: SampleLoss | None, scoring: Scoring) -> list[TokenScores]:
         dp_rank, dp = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-        batches = deal_micro_batches(samples, self.settings.micro_batch_size, dp_rank, dp)
+        batches = split_micro_batches(samples, self.settings.micro_batch_size, dp_rank, dp)
         if self.megatron.vpp > 1:  # the interleaved schedule works in rounds of one micro-batch a stage
             batches += [[] for _ in range(-len(batches) % self.megatron.pp)]
-        sheet = ScoreSheet(samples, self.device)
+        sheet = ScoreBuffer(samples, self.device)
         replay = RouteReplay(self.chunks, samples)
         records = parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
 

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch import nn
 
+from lora_bridge.cpu_runtime import CPU_PROVIDER_SETTINGS, cpu_runtime_enabled
 from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape
 from lora_bridge.engines.protocol import EngineSettings, ModelSource
 from lora_bridge.errors import UserError, did_you_mean
-from lora_bridge.rehearsal.runtime import CPU_PROVIDER_SETTINGS, cpu_runtime_enabled
 from lora_bridge.vendors import install_rocm_fallback
 
 # Defaults that `megatron.provider` may override.

@@ -14,8 +14,8 @@ from megatron.core import parallel_state
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from lora_bridge.adapters.transfer import gather_objects
 from lora_bridge.data.sample import Sample
+from lora_bridge.distributed import gather_objects
 from lora_bridge.engines.megatron.packing import PackedBatch
 from lora_bridge.models.routing import choosing_experts
 

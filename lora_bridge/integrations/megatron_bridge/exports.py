@@ -7,15 +7,15 @@ from megatron.bridge.models.conversion import model_bridge
 from megatron.bridge.utils import instantiate_utils
 from torch import Tensor, nn
 
-from lora_bridge.adapters.transfer import collective_device
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.api import save_adapter
+from lora_bridge.distributed import collective_device
 from lora_bridge.errors import UserError
 from lora_bridge.integrations.hooks import intercept
 from lora_bridge.integrations.megatron_bridge.merging import Merger
 from lora_bridge.integrations.megatron_bridge.optimizer import leave_out_stub_optimizers
 from lora_bridge.integrations.megatron_bridge.stream import adapter_tensors, megatron_name, receiver_of
-from lora_bridge.models.families import chunks_of, get_weights
+from lora_bridge.models.adapted import chunks_of, get_weights
 from lora_bridge.models.megatron.checkpointing import is_adapted, unwrapped
 
 _AUTO_BRIDGE = "megatron.bridge.models.conversion.auto_bridge:AutoBridge"

@@ -12,7 +12,7 @@ from lora_bridge.api import adapters_disabled, inject, load_adapter
 from lora_bridge.errors import UserError, did_you_mean
 from lora_bridge.integrations.megatron_bridge.exports import install
 from lora_bridge.integrations.megatron_bridge.stream import Receiver, StreamFormat, set_receiver
-from lora_bridge.models.families import adapters_of, chunks_of
+from lora_bridge.models.adapted import adapters_of, chunks_of
 from lora_bridge.spec import LoraSpec
 from lora_bridge.vendors import install_rocm_fallback
 

@@ -8,15 +8,22 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from lora_bridge.adapters.transfer import gather_objects
 from lora_bridge.adapters.weights import AdapterWeights
+from lora_bridge.distributed import gather_objects
 from lora_bridge.errors import UserError
 from lora_bridge.formats.export import consumer_tensors
 from lora_bridge.formats.files import copied
 from lora_bridge.formats.names import split_gate_up
 from lora_bridge.formats.peft import KEY_PREFIX, pair
-from lora_bridge.formats.serving import SERVER_NAMES, common_size, obstacle, resized, vllm_expert_leaves, vllm_name
-from lora_bridge.models.families import adapters_of
+from lora_bridge.formats.serving import (
+    SERVER_NAMES,
+    common_size,
+    resized,
+    unsupported_reason,
+    vllm_expert_leaves,
+    vllm_name,
+)
+from lora_bridge.models.adapted import adapters_of
 from lora_bridge.models.megatron.checkpointing import unwrapped
 from lora_bridge.spec import layer_pattern
 
@@ -85,7 +92,7 @@ def megatron_name(key: str) -> str:
 def _obstacles(chunks: Sequence[nn.Module], receiver: Receiver) -> Iterator[str]:
     for adapter in adapters_of(chunks):
         for projection in adapter.layout.projections:
-            reason = obstacle(receiver.format, projection, receiver.served_config)
+            reason = unsupported_reason(receiver.format, projection, receiver.served_config)
             if (rank := adapter.layout.plans[projection.name].rank) > (receiver.rank or rank):
                 reason = f"it is started for rank {receiver.rank}, and this adapter has {rank}"
             if projection.num_experts and not receiver.takes_experts:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from lora_bridge.vendors.kernels import triton_obstacle
-from lora_bridge.vendors.self_check import stands_in
+from lora_bridge.adapters.self_check import stands_in
+from lora_bridge.ops.kernels import triton_unsupported_reason
 
 _Activation = Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
 # Elements that a CPU activates at a time, so that the temporaries stay in its cache.
@@ -51,9 +51,9 @@ def _fused(experts: Any, device: torch.device) -> _Activation | None:
 
 
 def _try_kernel(experts: Any, device: torch.device) -> _Activation | None:
-    if not experts.has_gate or triton_obstacle(device):
+    if not experts.has_gate or triton_unsupported_reason(device):
         return None
-    from lora_bridge.vendors.kernels.gating import Gating, gated
+    from lora_bridge.ops.kernels.gating import Gating, gated
 
     if getattr(experts, "is_concatenated", True):
         fused = partial(gated, Gating(False, 1.0, torch.inf, 0.0))

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_bridge.adapters.grouped import TokenGroups
-from lora_bridge.adapters.precision import product_dtype
+from lora_bridge.adapters.precision import matmul_dtype
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Dispatch:
         every_expert_E = torch.arange(num_experts, device=device, dtype=expert_T.dtype)
         groups = TokenGroups(torch.searchsorted(expert_T, every_expert_E, right=True, out_int32=True))
         rows, token_T = torch.arange(len(order_T), device=device), order_T // chosen_NK.shape[1]
-        if device.type == "cpu" and product_dtype(device, dtype).itemsize == 2:
+        if device.type == "cpu" and matmul_dtype(device, dtype).itemsize == 2:
             counts = [_usual_count(count) for count in groups.counts]
             spare_E = torch.tensor(counts) - torch.tensor(groups.counts)
             rows += (spare_E.cumsum(0) - spare_E)[expert_T]

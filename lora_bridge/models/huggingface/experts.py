@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from lora_bridge.adapters.adapter import Adapter
-from lora_bridge.adapters.frozen import PackedStack, frozen_product
 from lora_bridge.models.huggingface.activation import activate
 from lora_bridge.models.huggingface.dispatch import Dispatch
+from lora_bridge.ops.frozen import PackedStack, frozen_gemm
 
 _IMPLEMENTATION = "lora_bridge"
 
@@ -22,7 +22,7 @@ def has_experts_interface(module: nn.Module) -> bool:
     return all(hasattr(module, flag) for flag in ("is_transposed", "has_gate", "has_bias", "config", "down_proj"))
 
 
-def experts_obstacle(experts: Any) -> str | None:
+def experts_unsupported_reason(experts: Any) -> str | None:
     if getattr(experts, "has_post_expert_norm", False):
         return "experts that end in a norm are not supported. Exclude 'experts'."
     if experts.down_proj.dtype.itemsize < 2:
@@ -60,7 +60,7 @@ def _forward(experts: Any, hidden_NH: Tensor, chosen_NK: Tensor, gates_NK: Tenso
     dispatch = Dispatch.of(chosen_NK, num_experts, hidden_NH.dtype)
 
     def project(key: str, weight_EOI: Tensor | PackedStack, x_TI: Tensor) -> Tensor:
-        y_TO = frozen_product(x_TI, weight_EOI, dispatch.groups)
+        y_TO = frozen_gemm(x_TI, weight_EOI, dispatch.groups)
         return experts.adapter[key](x_TI, y_TO, dispatch.groups) if key in experts.adapter else y_TO
 
     wide_TO = project(up_key, up_EOI, dispatch.spread(hidden_NH))

@@ -9,11 +9,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from lora_bridge.adapters.mxfp4 import Mxfp4Stack
+from lora_bridge.adapters.self_check import stands_in
 from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.experts import use_grouped_experts
-from lora_bridge.vendors.kernels import triton_obstacle
-from lora_bridge.vendors.self_check import stands_in
+from lora_bridge.ops.kernels import triton_unsupported_reason
+from lora_bridge.quant.mxfp4 import Mxfp4Stack
 
 
 def is_mxfp4(config: Any) -> bool:
@@ -54,9 +54,9 @@ class _FusedStack(Mxfp4Stack):
 
 @cache
 def _unpacking_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor] | None:
-    if triton_obstacle(device):
+    if triton_unsupported_reason(device):
         return None
-    from lora_bridge.vendors.kernels.mxfp4 import unpack
+    from lora_bridge.ops.kernels.mxfp4 import unpack
 
     blocks = torch.arange(256, device=device).to(torch.uint8).view(2, 4, 2, 16)
     scales = torch.arange(120, 136, device=device).to(torch.uint8).view(2, 4, 2)

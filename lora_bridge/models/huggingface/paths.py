@@ -8,9 +8,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from lora_bridge.adapters.self_check import stands_in
 from lora_bridge.models.huggingface.attention import AttentionLayer, causal_attention
-from lora_bridge.vendors.flash import Spans, flash_attention, may_have_flash
-from lora_bridge.vendors.self_check import stands_in
+from lora_bridge.ops.flash import Spans, flash_attention, may_have_flash
 
 
 @dataclass(frozen=True)

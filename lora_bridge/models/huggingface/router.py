@@ -20,7 +20,7 @@ def attach_to_router(router: Any, adapter: Adapter) -> None:
 def _adapted_forward(router: nn.Module, forward: Callable, *args: Any, **kwargs: Any) -> Any:
     with _AdaptLinear(router) as mode:
         result = forward(*args, **kwargs)
-    if mode.num_products != 1:
+    if mode.num_matmuls != 1:
         raise UserError(
             f"Cannot adapt {type(router).__name__}: it is not one linear product. Drop the target 'router'."
         )
@@ -30,12 +30,12 @@ def _adapted_forward(router: nn.Module, forward: Callable, *args: Any, **kwargs:
 class _AdaptLinear(TorchFunctionMode):
     def __init__(self, router: Any) -> None:
         super().__init__()
-        self.router, self.num_products = router, 0
+        self.router, self.num_matmuls = router, 0
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
         # Matched by shape, since some routers multiply by an fp32 copy of their weight.
         if func is F.linear and len(args) > 1 and args[1].shape == self.router.weight.shape:
-            self.num_products += 1
+            self.num_matmuls += 1
             return self.router.adapter(args[0], result)
         return result

@@ -8,17 +8,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from lora_bridge.adapters.adapter import Adapter
-from lora_bridge.adapters.frozen import PackedStack
 from lora_bridge.adapters.layout import LayerLayout
 from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.experts import (
     attach_to_experts,
     expert_weights,
-    experts_obstacle,
+    experts_unsupported_reason,
     has_experts_interface,
 )
 from lora_bridge.models.huggingface.router import attach_to_router
 from lora_bridge.models.sites import ModelSites, Site
+from lora_bridge.ops.frozen import PackedStack
 from lora_bridge.spec import Projection, Role
 
 _ROUTER_NAMES = {"router", "gate", "shared_expert_gate"}
@@ -31,8 +31,13 @@ def find_sites(model: Any) -> ModelSites:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     sites = [site for name, module in model.named_modules() if module is not head for site in _sites(name, module)]
     bypassing = tuple(f"{name}." for name, module in model.named_modules() if _runs_hub_kernel(module))
-    obstacle = "a Hub kernel replaces its block and would skip the adapter. Load the model with use_kernels=False."
-    sites = [replace(s, obstacle=obstacle) if s.layout.projections[0].name.startswith(bypassing) else s for s in sites]
+    unsupported_reason = (
+        "a Hub kernel replaces its block and would skip the adapter. Load the model with use_kernels=False."
+    )
+    sites = [
+        replace(s, unsupported_reason=unsupported_reason) if s.layout.projections[0].name.startswith(bypassing) else s
+        for s in sites
+    ]
     projections = [projection for site in sites for projection in site.layout.projections]
     return ModelSites([model], sites, projections, partial(_keep_recompute_connected, model))
 
@@ -54,7 +59,9 @@ def _sites(name: str, module: nn.Module) -> Iterator[Site]:
             projection = Projection(
                 f"{name}.{key}", "experts", in_features, out_features, num_experts, top_k, is_module=False
             )
-            yield _site(projection, weight_EOI, partial(attach_to_experts, module, key), experts_obstacle(module))
+            yield _site(
+                projection, weight_EOI, partial(attach_to_experts, module, key), experts_unsupported_reason(module)
+            )
     elif isinstance(module, nn.Linear):
         role = "router" if leaf in _ROUTER_NAMES else _role(name)
         projection = Projection(name, role, module.in_features, module.out_features)
@@ -66,19 +73,26 @@ def _sites(name: str, module: nn.Module) -> Iterator[Site]:
         yield _site(projection, weight, partial(attach_to_router, module))
     elif leaf == "experts" and (weight := next(module.parameters(recurse=False), None)) is not None:
         # Listed all the same, so that 'all-linear' fails here and does not quietly leave the experts out.
-        obstacle = (
+        unsupported_reason = (
             f"{type(module).__name__} does not use transformers' experts interface. If the checkpoint is quantised, "
             "load it dequantised; otherwise exclude 'experts'."
         )
-        yield _site(Projection(f"{name}.down_proj", "experts", 0, 0), weight, lambda adapter: None, obstacle)
+        yield _site(Projection(f"{name}.down_proj", "experts", 0, 0), weight, lambda adapter: None, unsupported_reason)
 
 
 def _site(
-    projection: Projection, weight: Tensor | PackedStack, attach: Callable[[Adapter], None], obstacle: str | None = None
+    projection: Projection,
+    weight: Tensor | PackedStack,
+    attach: Callable[[Adapter], None],
+    unsupported_reason: str | None = None,
 ) -> Site:
     if hasattr(weight, "device_mesh"):
-        obstacle = "its weight is a DTensor. Inject before FSDP wraps the model; for TP or EP use the Megatron engine."
-    return Site(LayerLayout.whole(projection), weight.device, weight.dtype, attach, obstacle=obstacle)
+        unsupported_reason = (
+            "its weight is a DTensor. Inject before FSDP wraps the model; for TP or EP use the Megatron engine."
+        )
+    return Site(
+        LayerLayout.whole(projection), weight.device, weight.dtype, attach, unsupported_reason=unsupported_reason
+    )
 
 
 def _role(name: str) -> Role:

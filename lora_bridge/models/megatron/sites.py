@@ -11,12 +11,11 @@ from torch import nn
 from lora_bridge.adapters.adapter import Adapter, find_adapters
 from lora_bridge.adapters.layout import FACTORS, LayerLayout
 from lora_bridge.adapters.sharding import Sharding
-from lora_bridge.adapters.transfer import gather_objects
-from lora_bridge.models.megatron import checkpointing, naming, wrapping
+from lora_bridge.distributed import gather_objects
+from lora_bridge.models.megatron import checkpointing, layers, naming, wrapping
 from lora_bridge.models.megatron.naming import Shard, Split
 from lora_bridge.models.sites import ModelSites, Site
 from lora_bridge.spec import Projection, Role
-from lora_bridge.vendors import layers
 
 # Settings under which a layer's forward is bypassed, or its rows are not where the adapter would put them.
 _UNSUPPORTED_SETTINGS = (
@@ -61,8 +60,10 @@ def find_sites(chunks: list[nn.Module]) -> ModelSites:
     embeddings = [found.module for found in everything if hasattr(found.module, "word_embeddings")]
     is_wrapped = any(hasattr(chunk, "ddp_config") for chunk in chunks)
     if is_wrapped:
-        obstacle = "the model is already wrapped in DDP, which would never train it. Inject in a pre-wrap hook."
-        sites = [replace(site, obstacle=obstacle) for site in sites]
+        unsupported_reason = (
+            "the model is already wrapped in DDP, which would never train it. Inject in a pre-wrap hook."
+        )
+        sites = [replace(site, unsupported_reason=unsupported_reason) for site in sites]
     return ModelSites(chunks, sites, in_order, partial(_finish, chunks, embeddings))
 
 
@@ -90,7 +91,11 @@ def _block_sites(block: _Found) -> Iterator[Site]:
     for found in replace(block, path="").walk():
         site = _site_in_block(found, f"model.layers.{index}", layer.config)
         if site is not None:
-            yield replace(site, obstacle=f"the setting {unsupported} is not supported.") if unsupported else site
+            yield (
+                replace(site, unsupported_reason=f"the setting {unsupported} is not supported.")
+                if unsupported
+                else site
+            )
 
 
 def _is_on(config: Any, setting: str) -> bool:
@@ -113,7 +118,9 @@ def _site_in_block(found: _Found, prefix: str, config: Any) -> Site | None:
         layout_of = partial(naming.mlp_layout, f"{prefix}.{mlp_names[parent]}", leaf, config=config)
     else:
         site = _bare_site(replace(found, path=f"{prefix}.{found.path}"))
-        return replace(site, obstacle="its Hugging Face name is not known, so nothing could load it. Exclude it.")
+        return replace(
+            site, unsupported_reason="its Hugging Face name is not known, so nothing could load it. Exclude it."
+        )
 
     is_expert = parent.startswith("mlp.experts")
     is_deferred = is_expert or (parent == "mlp.shared_experts" and config.moe_shared_expert_overlap)
@@ -175,14 +182,14 @@ def _linear_site(
     experts = range(ep_rank * num_local_experts, (ep_rank + 1) * num_local_experts)
     shard = Shard(*layers.local_features(layer), split, index, count, experts, ep_size * num_local_experts)
 
-    obstacle = None
+    unsupported_reason = None
     if count > 1 and (getattr(layer, "gather_output", False) or not getattr(layer, "input_is_parallel", True)):
-        obstacle = "it gathers its output or scatters its input, which is not supported. Exclude it."
+        unsupported_reason = "it gathers its output or scatters its input, which is not supported. Exclude it."
     if getattr(layer, "num_virtual_experts", 0):
-        obstacle = "virtual experts are not supported."
+        unsupported_reason = "virtual experts are not supported."
     weight = layers.linear_weight(layer)
     assert weight is not None
-    return Site(layout_of(shard), weight.device, weight.dtype, attach, sharding, obstacle)
+    return Site(layout_of(shard), weight.device, weight.dtype, attach, sharding, unsupported_reason)
 
 
 def _router_site(found: _Found, prefix: str, config: Any) -> Site:

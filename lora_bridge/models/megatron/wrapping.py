@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.grouped import TokenGroups
-from lora_bridge.vendors import layers
+from lora_bridge.models.megatron import layers
 
 
 def attach_to_linear(layer: Any, adapter: Adapter) -> None:

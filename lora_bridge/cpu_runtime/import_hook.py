@@ -1,0 +1,90 @@
+"""Imports Megatron and TE retargeted at the CPU, and leaves every other package alone."""
+
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType, SimpleNamespace
+from typing import Any
+
+from lora_bridge.cpu_runtime import bytecode_cache, collectives, device, retarget
+from lora_bridge.cpu_runtime.missing import refuse_other_names
+from lora_bridge.cpu_runtime.replacements import AFTER_IMPORT
+
+_RETARGETED = ("megatron", "transformer_engine")
+
+# What these have loaded lasts as long as the process, so later garbage collections can skip it.
+_LARGE = ("megatron.bridge", "megatron.core", "transformer_engine.pytorch")
+
+# GPU kernels written in Python. They import triton or onnx, which a CPU machine need not have.
+_EMPTIED = (
+    "transformer_engine.common.triton",
+    "transformer_engine.pytorch.onnx_extensions",
+    "transformer_engine.pytorch.triton",
+)
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+
+
+def _eager(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:
+    """`torch.compile` and `torch.jit.script`, with or without options. Compiling takes longer than a rehearsal."""
+    return _eager if function is None else function
+
+
+_STAND_INS = SimpleNamespace(
+    cuda=device.cuda, eager=_eager, all_gather=collectives.all_gather, batch_isend_irecv=collectives.batch_isend_irecv
+)
+
+
+def _within(name: str, packages: Sequence[str]) -> bool:
+    return any(name == package or name.startswith(package + ".") for package in packages)
+
+
+class _Finder(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if not _within(name, _RETARGETED):
+            return None
+        if name == "transformer_engine.jax":
+            raise ModuleNotFoundError("The CPU runtime covers only TE's PyTorch side.", name=name)
+        if _within(name, _EMPTIED):
+            return ModuleSpec(name, _EmptyLoader(), is_package=True)
+        spec = self._find_elsewhere(name, path)
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _RetargetingLoader(name, spec.loader.path)
+        return spec
+
+    def _find_elsewhere(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        """Editable installs bring finders of their own, so `PathFinder` alone would miss a Megatron checkout."""
+        finders: list[Any] = [PathFinder, *(finder for finder in sys.meta_path if finder not in (self, PathFinder))]
+        return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+
+
+class _EmptyLoader(Loader):
+    def exec_module(self, module: ModuleType) -> None:
+        refuse_other_names(module)
+
+
+class _RetargetingLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType | None:
+        source = self.get_data(self.path)
+        if not retarget.needs_retargeting(source):
+            return super().get_code(fullname)
+        # TE asserts `.is_cuda`. Megatron uses it to choose between a Triton kernel and plain torch.
+        return bytecode_cache.retargeted_code(source, self.path, claim_cuda=fullname.startswith("transformer_engine"))
+
+    def exec_module(self, module: ModuleType) -> None:
+        setattr(module, retarget.STAND_INS, _STAND_INS)
+        collecting = gc.isenabled()
+        gc.disable()  # these imports make millions of lasting objects, which the collector would scan again and again
+        try:
+            super().exec_module(module)
+        finally:
+            if collecting:
+                gc.enable()
+        if module.__name__ in _LARGE:
+            gc.freeze()
+        if replace := AFTER_IMPORT.get(module.__name__):
+            replace(module)

@@ -1,0 +1,1 @@
+"""What is decided before any weights load: the engine, and whether the run fits in memory."""

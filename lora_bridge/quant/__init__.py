@@ -1,0 +1,1 @@
+"""Base weights that stay in fewer bits."""

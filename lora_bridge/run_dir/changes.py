@@ -1,0 +1,77 @@
+"""How a recipe differs from the run that it would continue, and which differences rule that out."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from lora_bridge.recipe.schema import Recipe
+from lora_bridge.run_dir.manifest import RunIdentity
+
+# These fix the adapter's shape and meaning, or the rows of each step.
+_FIXED_KEYS = (
+    "task",
+    "lora.rank",
+    "lora.alpha",
+    "lora.targets",
+    "lora.exclude",
+    "lora.experts",
+    "lora.expert_rank",
+    "lora.rslora",
+    "lora.init_from",
+    "data.shuffle",
+    "train.batch_size",
+    "train.seed",
+)
+_BASE_KEYS = ("model.path", "model.revision")
+
+
+def recipe_settings(recipe: Recipe) -> dict[str, Any]:
+    settings = _flatten(recipe)
+    del settings["output_dir"]  # A run may be moved.
+    return settings | {key: sorted(set(settings[key])) for key in ("lora.targets", "lora.exclude")}
+
+
+def changed_settings(before: RunIdentity, now: RunIdentity) -> dict[str, str]:
+    """A line to show for each key that differs. A key that one side's release did not have does not count."""
+    old, new = before.settings, now.settings
+    keys = [key for key in new if key in old and old[key] != new[key]]
+    if "lora.init_from" in keys and _is_unresolved_form(new["lora.init_from"], of=old["lora.init_from"]):
+        keys.remove("lora.init_from")
+    return {key: f"{key}: was {_show(old[key])}, is now {_show(new[key])}" for key in keys}
+
+
+def conflicts(before: RunIdentity, now: RunIdentity) -> list[str]:
+    """The differences that would make this another run. Model and data go by content, so they may move."""
+    changed = changed_settings(before, now)
+    lines = [line for key, line in changed.items() if key in _FIXED_KEYS]
+    base_lines = [changed[key] for key in _BASE_KEYS if key in changed]
+    if before.base_fingerprint is None or now.base_fingerprint is None:
+        lines += base_lines
+    elif before.base_fingerprint != now.base_fingerprint:
+        lines += [f"the base model: {now.settings['model.path']} has other weights or another config", *base_lines]
+    if now.data_fingerprint not in (None, before.data_fingerprint):
+        lines.append(f"the training data: {now.settings['data.path']} gives other rows or tokens")
+        lines += [line for key, line in changed.items() if key.startswith("data.") and key not in _FIXED_KEYS]
+    return lines
+
+
+def _flatten(section: BaseModel, prefix: str = "") -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, plain in section.model_dump(mode="json").items():
+        value = getattr(section, name)
+        settings |= _flatten(value, f"{prefix}{name}.") if isinstance(value, BaseModel) else {prefix + name: plain}
+    return settings
+
+
+def _is_unresolved_form(path: str | None, *, of: str | None) -> bool:
+    """A relative path in a recipe becomes absolute only while it exists, and the initial adapter need not any more."""
+    if path is None or of is None or Path(path).exists():
+        return False
+    parts = tuple(part for part in Path(path).parts if part != "..")
+    return Path(of).parts[-len(parts) :] == parts
+
+
+def _show(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,155 @@
+"""A run's output_dir: its lock, its logs and its final adapter. Only the first rank comes here. No torch."""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from lora_bridge.errors import UserError
+from lora_bridge.formats.staging import staged_folder
+from lora_bridge.recipe import Recipe, dump_recipe
+from lora_bridge.run_dir.history import CHECKPOINTS_FOLDER
+
+ADAPTER_FOLDER = "adapter"
+METRICS_FILE = "metrics.jsonl"
+SAMPLES_FILE = "samples.jsonl"
+_STEP_LOGS = (METRICS_FILE, SAMPLES_FILE)
+_LOG_START = b'{"step": '
+_RECIPE_FILE = "recipe.yaml"
+# Sorts after the adapter's own files, so it is the last to be replaced.
+_FINISHED_FILE = "training.json"
+_WAY_ON = "Earlier checkpoints are whole. Free some space or mend the folder, then run the same command."
+
+
+@contextmanager
+def claim_folder(folder: Path) -> Iterator[None]:
+    """Makes the folder, proves that it can be written, and keeps other runs out. The lock ends with the process."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("a+b", buffering=0)
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.seek(0)
+            owner = lock.read(200).decode(errors="replace").strip() or "just starting"
+            raise UserError(
+                f"Another run is using {folder} ({owner}). Stop it, or choose another output_dir."
+            ) from None
+        except OSError as error:
+            print(f"{folder} cannot be locked ({error.strerror}): start no second run in it.", file=sys.stderr)
+        try:
+            lock.truncate(0)
+            lock.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+            for place in filter(Path.exists, (folder, folder / CHECKPOINTS_FOLDER, folder / ADAPTER_FOLDER)):
+                for leftover in place.glob(".*.partial-*"):
+                    shutil.rmtree(leftover, ignore_errors=True)
+                with tempfile.TemporaryFile(dir=place, buffering=0) as probe:
+                    probe.write(bytes(4096))
+        except OSError as error:
+            raise _unwritable(folder, error) from None
+        yield
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """For a run under way: says what a full or failing disk has cost, and how to go on."""
+    try:
+        yield
+    except (OSError, UserError) as error:
+        cause = f"Cannot write to {folder}: {error}" if isinstance(error, OSError) else error
+        raise UserError(f"{cause}\n{_WAY_ON}") from None
+
+
+@contextmanager
+def explain_full_disk() -> Iterator[None]:
+    """For whatever else writes during a run."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            raise
+        raise UserError(f"Cannot write {error.filename or 'a file'}: {error.strerror}.\n{_WAY_ON}") from None
+
+
+def write_recipe(folder: Path, recipe: Recipe) -> None:
+    path = folder / _RECIPE_FILE
+    with staged_folder(folder) as staging:
+        if path.exists() and not _has_our_recipe(folder):
+            shutil.copyfile(path, staging / "recipe.original.yaml")
+        (staging / _RECIPE_FILE).write_text(dump_recipe(recipe), encoding="utf-8")
+
+
+def refuse_foreign_logs(folder: Path, *, has_checkpoint: bool) -> None:
+    """A run cuts its logs back. It writes its recipe before them, and starts each of their lines with the step."""
+    try:
+        for path in filter(Path.is_file, (folder / name for name in _STEP_LOGS)):
+            with path.open("rb") as file:
+                start = file.read(len(_LOG_START)).rstrip(b"\0")  # A power cut can leave zeros.
+            if start and not (_LOG_START.startswith(start) and (has_checkpoint or _has_our_recipe(folder))):
+                raise UserError(
+                    f"{path} would be overwritten: a run keeps its log under that name. "
+                    "Move it away, or choose another output_dir."
+                )
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+
+
+def rewind_logs(folder: Path, step: int) -> None:
+    """Drops the lines of later steps, which will be run again, and a last line that was cut short."""
+    for path in filter(Path.is_file, (folder / name for name in _STEP_LOGS)):
+        with path.open("r+b") as file:
+            file.truncate(_length_up_to(step, file) if step else 0)
+
+
+def sync_logs(folder: Path) -> None:
+    for path in filter(Path.is_file, (folder / name for name in _STEP_LOGS)):
+        with path.open("ab") as file:
+            os.fsync(file.fileno())
+
+
+def publish_adapter(folder: Path, files: Iterable[Path], step: int) -> None:
+    """An earlier adapter of this run stays whole until the new one is."""
+    with staged_folder(folder / ADAPTER_FOLDER) as staging:
+        for path in files:
+            shutil.copyfile(path, staging / path.name)
+        (staging / _FINISHED_FILE).write_text(json.dumps({"format_version": 1, "step": step}) + "\n")
+
+
+def finished_step(folder: Path) -> int:
+    """The step at which adapter/ was written, or 0 if there is none."""
+    adapter = folder / ADAPTER_FOLDER
+    if not any(adapter.glob("[!.]*")):
+        return 0
+    try:
+        return int(json.loads((adapter / _FINISHED_FILE).read_bytes())["step"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(f"{adapter} would be overwritten. Move it away, or choose another output_dir.") from None
+
+
+def _has_our_recipe(folder: Path) -> bool:
+    path = folder / _RECIPE_FILE
+    return path.is_file() and path.read_bytes().startswith(b"format_version:")
+
+
+def _unwritable(folder: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot write to output_dir {folder}: {error}. Mend that, or choose another output_dir.")
+
+
+def _length_up_to(step: int, lines: Iterable[bytes]) -> int:
+    length = position = 0
+    for line in lines:
+        position += len(line)
+        with suppress(ValueError, KeyError, TypeError):
+            if line.endswith(b"\n") and json.loads(line)["step"] <= step:
+                length = position
+    return length

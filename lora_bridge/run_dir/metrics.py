@@ -1,0 +1,72 @@
+"""Where each step's figures go: metrics.jsonl, and TensorBoard or W&B if asked."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+
+from lora_bridge.errors import UserError
+from lora_bridge.recipe.schema import LogSection, Recipe
+from lora_bridge.run_dir.folder import METRICS_FILE, writing_to
+
+
+def check_trackers(log: LogSection) -> None:
+    for key, package in (("tensorboard", "tensorboard"), ("wandb_project", "wandb")):
+        if getattr(log, key) and find_spec(package) is None:
+            raise UserError(f"log.{key} is set, but {package} is not installed. Run: pip install {package}")
+
+
+class MetricsLog(ExitStack):
+    """Opens nothing until it is asked to, so every rank can hold one that only the first uses."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe, self.folder = recipe, Path(recipe.output_dir)
+        self.trackers: list[Callable[[dict[str, float], int], None]] = []
+
+    def start_trackers(self, first_step: int) -> None:
+        if self.recipe.log.tensorboard:
+            self._add_tensorboard(first_step)
+        if self.recipe.log.wandb_project:
+            self._add_wandb()
+
+    def write(self, metrics: Mapping[str, float]) -> None:
+        # JSON has no NaN or infinity.
+        line = json.dumps({name: x if math.isfinite(x) else None for name, x in metrics.items()})
+        with writing_to(self.folder):
+            with (self.folder / METRICS_FILE).open("a", encoding="utf-8") as file:
+                file.write(line + "\n")
+            for tracker in self.trackers:
+                tracker({name: value for name, value in metrics.items() if name != "step"}, int(metrics["step"]))
+
+    def _add_tensorboard(self, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # purge_step hides what an interrupted run logged after its last checkpoint.
+        with writing_to(self.folder):
+            writer = self.enter_context(SummaryWriter(str(self.folder / "tensorboard"), purge_step=first_step))
+
+        def track(figures: dict[str, float], step: int) -> None:
+            for name, value in figures.items():
+                writer.add_scalar(name, value, step)
+            writer.flush()
+
+        self.trackers.append(track)
+
+    def _add_wandb(self) -> None:
+        import wandb
+
+        # W&B drops a step that its run has passed, so each start is a run of its own, in one group.
+        name, config = self.folder.name, self.recipe.model_dump(mode="json")
+        try:
+            run = wandb.init(
+                project=self.recipe.log.wandb_project, name=name, group=name, dir=self.folder, config=config
+            )
+        except wandb.Error as error:
+            raise UserError(
+                f"Cannot start W&B: {error}\nSet WANDB_API_KEY or WANDB_MODE=offline, or unset log.wandb_project."
+            ) from None
+        self.enter_context(run)
+        self.trackers.append(lambda figures, step: run.log(figures, step=step))

@@ -1,0 +1,74 @@
+"""What an output_dir already holds, and whether a recipe may continue it. No torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lora_bridge.errors import UserError
+from lora_bridge.recipe.schema import Recipe
+from lora_bridge.run_dir.changes import changed_settings, conflicts, recipe_settings
+from lora_bridge.run_dir.folder import ADAPTER_FOLDER, claim_folder, finished_step, refuse_foreign_logs
+from lora_bridge.run_dir.history import CHECKPOINTS_FOLDER, Checkpoint, newest_checkpoint
+from lora_bridge.run_dir.manifest import RunIdentity
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    """Its newest whole checkpoint, the faults of the newer ones, and the step of its final adapter or 0."""
+
+    folder: Path
+    checkpoint: Checkpoint
+    damaged: dict[Path, str]
+    finished_step: int
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.manifest.step
+
+    def changes(self, now: RunIdentity) -> dict[str, str]:
+        return changed_settings(self.checkpoint.manifest.run, now)
+
+    def require_continuation(self, now: RunIdentity) -> None:
+        if lines := conflicts(self.checkpoint.manifest.run, now):
+            raise _refusal(f"{self.folder} holds another run:", lines, "Undo that to continue it")
+        steps, reached = now.settings["train.steps"], max(self.step, self.finished_step)
+        if steps < reached:
+            raise UserError(
+                f"The run in {self.folder} has reached step {reached}, and train.steps is {steps}. "
+                "Raise train.steps, or choose another output_dir."
+            )
+        lines = [line for key, line in self.changes(now).items() if key != "train.steps"]
+        if steps == self.finished_step and lines:
+            heading = f"{self.folder} holds a finished run with other settings:"
+            raise _refusal(heading, lines, "Raise train.steps to continue it")
+
+
+def find_earlier_run(folder: Path, *, verify: bool = True) -> EarlierRun | None:
+    """None if training can start from step 1 with nothing lost."""
+    checkpoint, damaged = newest_checkpoint(folder, verify=verify)
+    finished = finished_step(folder)
+    refuse_foreign_logs(folder, has_checkpoint=checkpoint is not None or bool(damaged))
+    if checkpoint is not None:
+        return EarlierRun(folder, checkpoint, damaged, finished)
+    faults = [f"{path.name} is damaged: {fault}" for path, fault in damaged.items()]
+    if finished:
+        heading = f"{folder} holds a finished run, and no whole checkpoint to continue it from."
+        fix = f"Choose another output_dir. To train its adapter further, add lora.init_from={folder / ADAPTER_FOLDER}"
+        raise UserError("\n  ".join([heading, *faults]) + f"\n{fix}")
+    if damaged:
+        fix = f"Delete {folder / CHECKPOINTS_FOLDER} to start again"
+        raise _refusal(f"{folder} has no whole checkpoint:", faults, fix)
+    return None
+
+
+def check_output_dir(recipe: Recipe) -> None:
+    """Refuses what can be told before the model and the data are read."""
+    folder = Path(recipe.output_dir)
+    with claim_folder(folder):
+        earlier = find_earlier_run(folder, verify=False)
+    if earlier is not None:
+        base = earlier.checkpoint.manifest.run.base_fingerprint  # Given the benefit of the doubt for now.
+        earlier.require_continuation(RunIdentity(settings=recipe_settings(recipe), base_fingerprint=base))
+
+
+def _refusal(heading: str, lines: list[str], fix: str) -> UserError:
+    return UserError("\n  ".join([heading, *lines]) + f"\n{fix}, or choose another output_dir.")

@@ -1,0 +1,1 @@
+"""What a run trains for: SFT and GRPO."""

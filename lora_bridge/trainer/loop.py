@@ -1,0 +1,132 @@
+"""The one training loop, for every task and engine."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from lora_bridge.console import StepProgress, log
+from lora_bridge.errors import UserError
+from lora_bridge.models.adapted import is_megatron
+from lora_bridge.recipe.schema import Recipe
+from lora_bridge.run_dir.metrics import MetricsLog
+from lora_bridge.run_dir.state import Checkpointer
+from lora_bridge.tasks.protocol import Task
+from lora_bridge.trainer.ranks import Ranks
+from lora_bridge.trainer.schedule import learning_rate
+from lora_bridge.trainer.seeding import seed_step
+from lora_bridge.trainer.signals import StopRequest
+
+_STABILITY_ADVICE = (
+    "Lower train.lr, or set model.dtype=float32. If the adapter has diverged, also delete the newest checkpoint."
+)
+
+
+class TrainingLoop:
+    def __init__(self, recipe: Recipe, task: Task, checkpoints: Checkpointer, ranks: Ranks) -> None:
+        self.settings, self.task, self.checkpoints, self.ranks = recipe.train, task, checkpoints, ranks
+        self.log, self.on_megatron = MetricsLog(recipe), is_megatron(checkpoints.engine.chunks)
+        # The last step that is done, and the last that was not skipped.
+        self.step, self.last_good_step = checkpoints.step, checkpoints.last_good_step
+
+    def run(self) -> int:
+        """Trains on from the newest checkpoint, and ends with one. Returns the signal that stopped it early, or 0."""
+        settings, first_step = self.settings, self.step + 1
+        with self.log:
+            self.ranks.on_first(lambda: self.log.start_trackers(first_step))
+            initial = self._evaluate("before training") if first_step == 1 else {}
+            with (
+                StopRequest(announce=self.ranks.is_first) as stop,
+                StepProgress(first_step, settings.steps) as progress,
+            ):
+                for step in range(first_step, settings.steps + 1):
+                    metrics = self._train(step)
+                    with suppress(OSError):  # Ctrl-C also ends a `tee` that we print to, and the save is still to come.
+                        progress.update(metrics)
+                    if step == 1:
+                        metrics |= {f"initial_{name}": value for name, value in initial.items()}
+                    if signal_number := self._conclude(step, metrics, stop):
+                        return signal_number
+        return 0
+
+    def _train(self, step: int) -> dict[str, float]:
+        seed_step(self.settings.seed, step, megatron=self.on_megatron)
+        lr, start = learning_rate(self.settings, step), time.perf_counter()
+        with self._saving_after_mistakes():
+            result = self.task.train_step(step, lr)
+        seconds = time.perf_counter() - start
+        metrics = {"step": step, **result.metrics, "lr": lr, "step_seconds": seconds}
+        metrics["tokens_per_second"] = result.num_processed / seconds
+        if not math.isfinite(metrics["grad_norm"]):
+            metrics["skipped"] = True
+            _tell(f"Step {step} is skipped: its loss or gradient is not finite, and is not applied.")
+        elif not math.isfinite(metrics["loss"]):  # The engine goes by the gradient, and has applied this one.
+            raise UserError(f"The loss of step {step} is not finite. {self._describe_newest()}\n{_STABILITY_ADVICE}")
+        else:
+            self.last_good_step = step
+        self.step = step
+        return metrics
+
+    def _conclude(self, step: int, metrics: dict[str, float], stop: StopRequest) -> int:
+        """Evaluates, logs and saves as due. Returns the signal to stop for, or 0."""
+        settings, is_last = self.settings, step == self.settings.steps
+        has_failed = step - self.last_good_step >= settings.max_skipped_steps or (is_last and not self.last_good_step)
+        is_due = is_last or (settings.eval_every and step % settings.eval_every == 0)
+        # A launcher allows little time between its signal and its kill, so saving comes before evaluating.
+        evaluates = is_due and not has_failed and (is_last or not self.ranks.largest(stop.signal_number))
+        with self._saving_after_mistakes(unlogged=metrics):
+            metrics |= self._evaluate(f"after step {step}") if evaluates else {}
+        self.ranks.on_first(lambda: self.log.write(metrics))
+
+        if has_failed:
+            self._save_progress()
+            raise UserError(
+                f"The loss or gradient was not finite in steps {self.last_good_step + 1} to {step}, so the run has "
+                f"stopped. None of that reached the adapter. {self._describe_newest()}\n{_STABILITY_ADVICE} "
+                "If a few rows are the cause, raise train.max_skipped_steps."
+            )
+        signal_number = 0 if is_last else self.ranks.largest(stop.signal_number)
+        if is_last:
+            self.checkpoints.save(step, self.last_good_step)
+        elif signal_number or step % settings.save_every == 0:
+            self._save_progress()
+        if signal_number:
+            _tell(f"Stopped. {self._describe_newest()} The same command continues the run.")
+        return signal_number
+
+    def _save_progress(self) -> None:
+        # Skipped steps are no progress. Saving them again and again would push out the checkpoints from before.
+        if self.last_good_step > self.checkpoints.step:
+            self.checkpoints.save(self.step, self.last_good_step)
+
+    @contextmanager
+    def _saving_after_mistakes(self, unlogged: dict[str, float] | None = None) -> Iterator[None]:
+        """A task raises UserError with the adapter as the last whole step left it, as when a rollout server dies."""
+        try:
+            yield
+        except UserError as error:
+            if not self.ranks.all_arrive():
+                raise
+            try:
+                if unlogged is not None:
+                    self.ranks.on_first(lambda: self.log.write(unlogged))
+                self._save_progress()
+            except UserError as second_error:
+                raise UserError(f"{error}\n{second_error}") from None
+            raise UserError(f"{error}\n{self._describe_newest()}") from None
+
+    def _describe_newest(self) -> str:
+        step = self.checkpoints.step
+        return f"The newest checkpoint is of step {step}." if step else "There is nothing to save yet."
+
+    def _evaluate(self, when: str) -> dict[str, float]:
+        figures = self.task.evaluate()
+        if figures:
+            shown = "  ".join(f"{name.removeprefix('eval_')} {value:.4f}" for name, value in figures.items())
+            _tell(f"Held out, {when}: {shown}")
+        return figures
+
+
+def _tell(text: str) -> None:
+    with suppress(OSError):
+        log(text)

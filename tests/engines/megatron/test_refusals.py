@@ -1,0 +1,144 @@
+"""Layouts and recipes that cannot work are refused before any weights load, with a way out."""
+
+import re
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lora_bridge import UserError
+from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape, check_layout
+from lora_bridge.planning import capacity, engine_choice
+from lora_bridge.planning.known_models import known_config
+from lora_bridge.recipe import load_recipe
+
+GPT_OSS, QWEN_MOE, DENSE = (
+    ModelShape.from_config(known_config(name))
+    for name in ("openai/gpt-oss-20b", "Qwen/Qwen3-30B-A3B", "Qwen/Qwen2.5-0.5B-Instruct")
+)
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "layout", "message"),
+    [
+        (GPT_OSS, 2, {"tp": 2, "pp": 2}, "not a multiple of tp x pp x cp = 4.*--nproc-per-node 4"),
+        (GPT_OSS, 2, {"etp": 2}, "biases.*would work: parallel.etp=1"),
+        (GPT_OSS, 3, {"ep": 3}, "32 experts.*parallel.ep=1"),
+        (GPT_OSS, 16, {"tp": 8, "cp": 2}, "sinks"),
+        (GPT_OSS, 5, {"pp": 5}, "24 layers"),
+        (QWEN_MOE, 2, {"tp": 2, "sequence_parallel": False}, "need sequence parallelism"),
+        (QWEN_MOE, 1, {"vpp": 2}, "vpp needs pp"),
+        (DENSE, 4, {"tp": 4}, "14 attention heads.*parallel.tp=2"),
+        (DENSE, 2, {"ep": 2}, "need a model with experts"),
+        (DENSE, 2, {"overlap_param_gather": True}, "needs megatron.distributed_optimizer and overlap_grad_reduce"),
+    ],
+)
+def test_the_cause_and_a_way_out_are_named(model, ranks, layout, message):
+    with pytest.raises(UserError, match=message):
+        check_layout(MegatronSettings(**layout), model, ranks)
+
+
+def test_what_megatron_core_0_16_gets_wrong_is_refused_only_there():
+    check_layout(MegatronSettings(tp=2), QWEN_MOE, 2)
+    with pytest.raises(UserError, match=r"megatron-core 0\.16"):
+        check_layout(MegatronSettings(tp=2), QWEN_MOE, 2, old_core=True)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(
+    st.sampled_from([GPT_OSS, QWEN_MOE, DENSE]),
+    st.sampled_from([1, 2, 6, 8, 16]),
+    st.fixed_dictionaries(dict.fromkeys(("tp", "pp", "cp", "ep", "etp", "vpp"), st.sampled_from([1, 1, 2, 3, 4]))),
+)
+def test_the_suggested_layout_works(model, ranks, sizes):
+    layout = MegatronSettings(**sizes)
+    try:
+        check_layout(layout, model, ranks)
+    except UserError as error:
+        changes = {key: int(size) for key, size in re.findall(r"parallel\.(\w+)=(\d+)", str(error))}
+        check_layout(replace(layout, **changes), model, ranks)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def pretend(*, gpu, bridge, ranks=1):
+        monkeypatch.setenv("WORLD_SIZE", str(ranks))
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: gpu)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(engine_choice, "find_spec", lambda name: object() if bridge else None)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("gpu", "bridge", "rehearse", "overrides", "expected"),
+    [
+        (True, True, False, [], "megatron"),
+        (False, True, True, [], "megatron"),
+        (False, True, False, [], "transformers"),
+        (True, False, False, [], "transformers"),
+        (False, True, False, ["parallel.pp=2"], "megatron"),
+        (True, True, False, ["model.path=ibm-granite/granite-3.1-1b-a400m-instruct"], "transformers"),
+    ],
+)
+def test_auto_picks_an_engine_and_says_which(machine, capsys, gpu, bridge, rehearse, overrides, expected):
+    machine(gpu=gpu, bridge=bridge, ranks=2)
+    recipe = load_recipe("smollm2-grpo-cpu", ["engine=auto", *overrides])
+    assert engine_choice.choose_engine(recipe, rehearse=rehearse) == expected
+    assert f"Engine: {expected}" in capsys.readouterr().out
+
+
+@pytest.fixture
+def choose_with_cudnn(machine, monkeypatch):
+    def choose(version, name, *overrides):
+        machine(gpu=True, bridge=True, ranks=2)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
+        monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)
+        monkeypatch.setattr(engine_choice, "check_capacity", lambda *_: None)
+        return engine_choice.choose_engine(load_recipe(name, overrides), rehearse=False)
+
+    return choose
+
+
+def test_auto_avoids_megatron_where_sinks_would_run_unfused(choose_with_cudnn):
+    assert choose_with_cudnn(91701, "gpt-oss-20b-sft") == "transformers"
+    assert choose_with_cudnn(91800, "gpt-oss-20b-sft") == "megatron"
+    assert choose_with_cudnn(91701, "qwen3-30b-a3b-sft") == "megatron"
+
+
+def test_unfused_sinks_give_a_warning_and_refuse_context_parallelism(choose_with_cudnn, capsys):
+    assert choose_with_cudnn(91800, "gpt-oss-20b-sft", "parallel.cp=2") == "megatron"
+    assert "Warning" not in capsys.readouterr().out
+    assert choose_with_cudnn(91701, "gpt-oss-20b-sft", "parallel.ep=2") == "megatron"
+    assert "will run unfused" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"cuDNN 9\.18.*parallel\.cp=1"):
+        choose_with_cudnn(91701, "gpt-oss-20b-sft", "parallel.cp=2")
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-20b-sft", "qwen3-30b-a3b-sft", "gpt-oss-20b"])
+def test_without_a_gpu_the_large_recipes_give_the_rehearsal_command(machine, monkeypatch, name):
+    machine(gpu=False, bridge=True)
+    monkeypatch.setattr(sys, "argv", ["scripts/train_lora.py", "--recipe", name, "parallel.ep=4"])
+    with pytest.raises(UserError) as refusal:
+        engine_choice.choose_engine(load_recipe(name, ["parallel.ep=4"]), rehearse=False)
+    command = f"torchrun --nproc-per-node 4 scripts/train_lora.py --recipe {name} parallel.ep=4 --rehearse"
+    assert str(refusal.value).endswith(command)
+
+
+def test_a_model_too_large_for_the_memory_is_refused(machine, monkeypatch):
+    machine(gpu=False, bridge=False)
+    monkeypatch.setattr(capacity.psutil, "virtual_memory", lambda: type("Memory", (), {"total": 32e9}))
+    with pytest.raises(UserError, match=r"(?s)61\.1 GB for weights.*has 32\.0 GB.*--rehearse"):
+        engine_choice.choose_engine(load_recipe("qwen3-30b-a3b-sft", ["train.require_gpu=false"]), rehearse=False)
+
+
+def test_packed_experts_count_as_packed():
+    def gigabytes(*overrides):
+        recipe = load_recipe("gpt-oss-20b-sft", overrides)
+        return round(capacity.footprint(recipe, capacity.model_config(recipe), None, 1).weights / 1e9)
+
+    assert (gigabytes(), gigabytes("model.keep_packed=false")) == (14, 42)
