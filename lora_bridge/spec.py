@@ -3,33 +3,24 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Literal, get_args
 
 from lora_bridge.errors import UserError, did_you_mean
+from lora_bridge.families import Family, family_named
+from lora_bridge.families.names import megatron_paths
 
 Role = Literal["attention", "mlp", "experts", "router"]
 ExpertMode = Literal["per_expert", "shared", "shared_outer"]
 Backend = Literal["auto", "torch", "triton", "te", "loop"]
 
-_MEGATRON_NAMES = {
-    "q_proj": ("linear_qkv", "linear_q"),
-    "k_proj": ("linear_qkv", "linear_k"),
-    "v_proj": ("linear_qkv", "linear_v"),
-    "qkv_proj": ("linear_qkv",),
-    "o_proj": ("linear_proj",),
-    "gate_proj": ("linear_fc1", "linear_fc1_gate"),
-    "up_proj": ("linear_fc1", "linear_fc1_up"),
-    "gate_up_proj": ("linear_fc1",),
-    "down_proj": ("linear_fc2",),
-}
 _FUSED_HALVES = ("gate_proj", "up_proj")
 
 
 @dataclass(frozen=True)
 class Projection:
-    """One adaptable matrix, or stack of expert matrices, under its Hugging Face name and unsharded."""
+    """One matrix that can get an adapter, or one stack of expert matrices, with its Hugging Face name and full size."""
 
     name: str
     role: Role
@@ -39,15 +30,31 @@ class Projection:
     top_k: int = 0
     # False where transformers holds the weight as a bare parameter, not in a Linear: fused experts, most routers.
     is_module: bool = True
+    # Empty if the model does not tell, as most Megatron models do not. So it takes no part in comparisons.
+    model_type: str = field(default="", compare=False)
 
     @property
     def leaf(self) -> str:
+        """The last part of the dotted name, such as `q_proj`."""
         return self.name.rpartition(".")[2]
+
+    @property
+    def family(self) -> Family:
+        """The record of the model that this projection belongs to."""
+        return family_named(self.model_type)
+
+    @property
+    def in_moe_block(self) -> bool:
+        """Whether this is a stack of experts, a router or a part of a shared expert."""
+        return self.role in ("experts", "router") or ".shared_expert" in self.name
 
 
 @dataclass(frozen=True)
 class FactorPlan:
-    """The adapter of one projection. A shared factor is one matrix that serves every expert."""
+    """The rank, scale and dropout of one projection's adapter. A shared factor is one matrix for all experts.
+
+    Adapter files store these fields by name, so they cannot be renamed.
+    """
 
     rank: int
     scale: float
@@ -78,9 +85,9 @@ class LoraSpec:
     backend: Backend = "auto"
 
     def __post_init__(self) -> None:
-        for field in ("targets", "exclude"):
-            rules = getattr(self, field)
-            object.__setattr__(self, field, (rules,) if isinstance(rules, str) else tuple(rules))
+        for key in ("targets", "exclude"):
+            rules = getattr(self, key)
+            object.__setattr__(self, key, (rules,) if isinstance(rules, str) else tuple(rules))
         if not _is_count(self.rank):
             raise UserError(f"rank must be a whole number from 1 up, not {self.rank!r}.")
         if self.expert_rank not in (None, "top_k") and not _is_count(self.expert_rank):
@@ -89,22 +96,22 @@ class LoraSpec:
             raise UserError(f"alpha must be above 0, not {self.alpha!r}: the adapter would do nothing.")
         if not 0 <= self.dropout < 1:
             raise UserError(f"dropout must be at least 0 and below 1, not {self.dropout!r}.")
-        for field, choices in (("experts", get_args(ExpertMode)), ("backend", get_args(Backend))):
-            if (value := getattr(self, field)) not in choices:
-                raise UserError(f"{field} must be one of {', '.join(choices)}, not {value!r}.")
+        for key, choices in (("experts", get_args(ExpertMode)), ("backend", get_args(Backend))):
+            if (value := getattr(self, key)) not in choices:
+                raise UserError(f"{key} must be one of {', '.join(choices)}, not {value!r}.")
         if not self.targets:
             raise UserError("targets is empty: name at least one, such as 'all-linear'.")
 
 
 def plan_adapters(spec: LoraSpec, projections: Sequence[Projection]) -> dict[str, FactorPlan]:
-    """The plan of each projection that `spec` selects, by name, in the model's order."""
+    """Returns the plan of each projection that `spec` selects, by name and in the model's order."""
     selected = select_projections(spec.targets, spec.exclude, projections)
     if not any(projection.num_experts for projection in selected):
-        for field, default in (("experts", "per_expert"), ("expert_rank", None)):
-            if (value := getattr(spec, field)) != default:
+        for key, default in (("experts", "per_expert"), ("expert_rank", None)):
+            if (value := getattr(spec, key)) != default:
                 raise UserError(
-                    f"{field}={value} is set, but the targets select no experts. Add the target 'experts', "
-                    f"or leave {field} at its default."
+                    f"{key}={value} is set, but the targets select no experts. Add the target 'experts', "
+                    f"or leave {key} at its default."
                 )
     return {projection.name: _plan(spec, projection) for projection in selected}
 
@@ -112,7 +119,7 @@ def plan_adapters(spec: LoraSpec, projections: Sequence[Projection]) -> dict[str
 def select_projections(
     targets: Sequence[str], exclude: Sequence[str], projections: Sequence[Projection]
 ) -> list[Projection]:
-    """The projections that match a target and no exclusion. Every rule must have an effect."""
+    """Returns the projections that match a target and no exclusion. A rule that has no effect is an error."""
     names = {projection: _names(projection) for projection in projections}
     wanted = {rule: _matches("target", rule, names) for rule in targets}
     unwanted = {rule: _matches("exclusion", rule, names) for rule in exclude}
@@ -130,8 +137,13 @@ def select_projections(
     return [projection for projection in projections if projection in every_wanted - every_unwanted]
 
 
+def is_moe(projections: Sequence[Projection]) -> bool:
+    """Says whether any of a model's `projections` is in an MoE block."""
+    return any(projection.in_moe_block for projection in projections)
+
+
 def layer_pattern(name: str) -> str:
-    """`name` with its layer numbers replaced by `*`, for messages that would otherwise list every layer."""
+    """Returns `name` with its layer numbers replaced by `*`, for messages that would otherwise list every layer."""
     return re.sub(r"\.\d+\.", ".*.", name)
 
 
@@ -140,7 +152,8 @@ def _is_count(value: object) -> bool:
 
 
 def _plan(spec: LoraSpec, projection: Projection) -> FactorPlan:
-    rank, shared_a, shared_b = spec.rank, False, False
+    rank = spec.rank
+    shared_a = shared_b = False
     if projection.num_experts:
         rank = _expert_rank(spec, projection)
         # The outer factors are those on the residual stream's side: A going in, B coming out.
@@ -160,20 +173,14 @@ def _expert_rank(spec: LoraSpec, projection: Projection) -> int:
 
 
 def _names(projection: Projection) -> list[str]:
-    """Every dotted name that a rule may use for `projection`."""
+    """Returns every dotted name that a rule may use for `projection`: Hugging Face's first, then Megatron's."""
     parent = projection.name.rpartition(".")[0]
     leaves = [projection.leaf]
     if projection.num_experts and projection.leaf == "gate_up_proj":
         leaves += _FUSED_HALVES
-    megatron_parent = re.sub(r"^.*?\blayers\.", "decoder.layers.", parent)
-    for ours, theirs in (
-        ("self_attn", "self_attention"),
-        ("block_sparse_moe", "mlp"),
-        ("shared_expert", "shared_experts"),
-    ):
-        megatron_parent = re.sub(rf"\b{ours}\b", theirs, megatron_parent)
-    megatron_leaves = ("router",) if projection.role == "router" else _MEGATRON_NAMES.get(projection.leaf, ())
-    return [f"{parent}.{leaf}" for leaf in leaves] + [f"{megatron_parent}.{leaf}" for leaf in megatron_leaves]
+    return [f"{parent}.{leaf}" for leaf in leaves] + megatron_paths(
+        projection.name, is_router=projection.role == "router"
+    )
 
 
 def _is_match(rule: str, projection: Projection, names: list[str], *, wildcards_reach_router: bool) -> bool:
@@ -204,7 +211,7 @@ def _matches(kind: str, rule: str, names: dict[Projection, list[str]]) -> set[Pr
 
 
 def _require_both_halves(kind: str, rules: Sequence[str], matches: dict[str, set[Projection]]) -> None:
-    """Experts fuse gate and up into one projection, so a rule cannot take one and leave the other."""
+    """Refuses rules that select the experts' gate without their up, or the reverse: the two are one projection."""
     for projection in set().union(*matches.values()):
         if not projection.num_experts or projection.leaf != "gate_up_proj":
             continue

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.layout import LayerLayout
 from lora_bridge.errors import UserError
+from lora_bridge.families import Family, family_of
 from lora_bridge.models.huggingface.experts import (
     attach_to_experts,
     expert_weights,
@@ -21,55 +22,58 @@ from lora_bridge.models.sites import ModelSites, Site
 from lora_bridge.ops.frozen import PackedStack
 from lora_bridge.spec import Projection, Role
 
-_ROUTER_NAMES = {"router", "gate", "shared_expert_gate"}
-_TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
-
-def find_sites(model: Any) -> ModelSites:
+def find_sites(model: nn.Module) -> ModelSites:
+    """Lists the layers of a transformers model that can get an adapter. The output head is not among them."""
     if hasattr(model, "peft_config"):
         raise UserError("This model is wrapped by PEFT. Pass the base model, and load the adapter with load_adapter.")
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    sites = [site for name, module in model.named_modules() if module is not head for site in _sites(name, module)]
-    bypassing = tuple(f"{name}." for name, module in model.named_modules() if _runs_hub_kernel(module))
-    unsupported_reason = (
-        "a Hub kernel replaces its block and would skip the adapter. Load the model with use_kernels=False."
-    )
+    # The outermost config names the family, even if the user has put the model inside a module of their own.
+    family = family_of(next((module.config for module in model.modules() if hasattr(module, "config")), None))
+    get_head: Any = getattr(model, "get_output_embeddings", lambda: None)
+    head = get_head()
+    modules = {name: module for name, module in model.named_modules() if module is not head}
+    sites = [site for name, module in modules.items() for site in _sites_of(name, module, family)]
+
+    kernel_blocks = tuple(f"{name}." for name, module in modules.items() if _runs_hub_kernel(module))
+    reason = "a Hub kernel replaces its block and would skip the adapter. Load the model with use_kernels=False."
     sites = [
-        replace(s, unsupported_reason=unsupported_reason) if s.layout.projections[0].name.startswith(bypassing) else s
-        for s in sites
+        replace(site, unsupported_reason=reason) if site.layout.projections[0].name.startswith(kernel_blocks) else site
+        for site in sites
     ]
     projections = [projection for site in sites for projection in site.layout.projections]
     return ModelSites([model], sites, projections, partial(_keep_recompute_connected, model))
 
 
 def _runs_hub_kernel(module: Any) -> bool:
+    """Says whether the `kernels` package has replaced this module's forward."""
     if not hasattr(module, "kernel_layer_name"):
         return False
     forward = getattr(module, "_old_forward", module.forward)  # accelerate's hooks wrap it
     return getattr(forward, "__func__", forward) is not type(module).forward
 
 
-def _sites(name: str, module: nn.Module) -> Iterator[Site]:
+def _sites_of(name: str, module: nn.Module, family: Family) -> Iterator[Site]:
+    """Yields the sites of one module, not of its children: each stack of experts, or a linear layer or a router."""
     leaf = name.rpartition(".")[2]
     weight = getattr(module, "weight", None)
+    new_projection = partial(Projection, model_type=family.model_type)
     if has_experts_interface(module):
-        top_k = next((value for key in _TOP_K_KEYS if isinstance(value := getattr(module.config, key, None), int)), 0)
+        top_k = family.top_k(module.config)
         for key, weight_EOI in expert_weights(module).items():
             num_experts, out_features, in_features = weight_EOI.shape
-            projection = Projection(
+            projection = new_projection(
                 f"{name}.{key}", "experts", in_features, out_features, num_experts, top_k, is_module=False
             )
-            yield _site(
-                projection, weight_EOI, partial(attach_to_experts, module, key), experts_unsupported_reason(module)
-            )
+            attach = partial(attach_to_experts, module, key)
+            yield _site(projection, weight_EOI, attach, experts_unsupported_reason(module))
     elif isinstance(module, nn.Linear):
-        role = "router" if leaf in _ROUTER_NAMES else _role(name)
-        projection = Projection(name, role, module.in_features, module.out_features)
-        # A router that subclasses Linear returns its choices, not the product.
+        role = "router" if leaf in family.router_names else _role(name)
+        projection = new_projection(name, role, module.in_features, module.out_features)
+        # A router that subclasses Linear returns the chosen experts, so a hook on its output would not see the logits.
         is_plain = role != "router" or type(module) is nn.Linear
         yield _site(projection, module.weight, partial(_attach_to_linear if is_plain else attach_to_router, module))
-    elif leaf in _ROUTER_NAMES and isinstance(weight, Tensor) and weight.dim() == 2:
-        projection = Projection(name, "router", weight.shape[1], weight.shape[0], is_module=False)
+    elif leaf in family.router_names and isinstance(weight, Tensor) and weight.dim() == 2:
+        projection = new_projection(name, "router", weight.shape[1], weight.shape[0], is_module=False)
         yield _site(projection, weight, partial(attach_to_router, module))
     elif leaf == "experts" and (weight := next(module.parameters(recurse=False), None)) is not None:
         # Listed all the same, so that 'all-linear' fails here and does not quietly leave the experts out.
@@ -77,7 +81,8 @@ def _sites(name: str, module: nn.Module) -> Iterator[Site]:
             f"{type(module).__name__} does not use transformers' experts interface. If the checkpoint is quantised, "
             "load it dequantised; otherwise exclude 'experts'."
         )
-        yield _site(Projection(f"{name}.down_proj", "experts", 0, 0), weight, lambda adapter: None, unsupported_reason)
+        projection = new_projection(f"{name}.down_proj", "experts", 0, 0)
+        yield _site(projection, weight, lambda adapter: None, unsupported_reason)
 
 
 def _site(
@@ -112,8 +117,11 @@ def _add_adapter(linear: Any, args: tuple, kwargs: dict[str, Tensor], output: Te
 
 
 def _keep_recompute_connected(model: Any) -> None:
-    # Re-entrant recompute gives a layer no backward pass unless its input needs a gradient, and the embeddings are
-    # frozen now. transformers does this itself when recompute is turned on later.
+    """Makes the embeddings' output need a gradient, if activation recompute is already on.
+
+    Re-entrant recompute gives a layer no backward pass unless its input needs a gradient, and the embeddings are frozen
+    now. transformers does this itself when recompute is turned on later.
+    """
     flags = ("is_activation_checkpointing", "is_gradient_checkpointing")  # the newer name first
     if next((getattr(model, flag) for flag in flags if hasattr(model, flag)), False):
         model.enable_input_require_grads()

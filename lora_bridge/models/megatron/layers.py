@@ -1,7 +1,7 @@
-"""What a linear layer of Transformer Engine, megatron-core or MindSpeed is, judged by the attributes that it has.
+"""Inspects the linear layers of Transformer Engine, megatron-core and MindSpeed by the attributes that they have.
 
-Classes say nothing: MindSpeed makes TE's linear classes aliases of `nn.Module`. Nor do size attributes, which are per
-rank in some layers and global in others; the weight's own shape is always per rank.
+`isinstance` cannot be used, because MindSpeed makes TE's linear classes aliases of `nn.Module`. Sizes come from the
+weight's shape, which is always per rank: size attributes are per rank in some layers and global in others.
 """
 
 import sys
@@ -17,7 +17,7 @@ _SIZE_ATTRIBUTES = ("in_features", "input_size", "num_gemms")
 
 
 def linear_weight(layer: Any) -> Tensor | None:
-    """The layer's weight, or its first expert's; None if it is no linear layer."""
+    """Returns the layer's weight, or its first expert's, or None if it is not a linear layer."""
     weight = getattr(layer, "weight0", None)
     weight = getattr(layer, "weight", None) if weight is None else weight
     is_linear = isinstance(weight, Tensor) and weight.dim() >= 2 and any(hasattr(layer, a) for a in _SIZE_ATTRIBUTES)
@@ -25,11 +25,12 @@ def linear_weight(layer: Any) -> Tensor | None:
 
 
 def is_grouped(layer: nn.Module) -> bool:
+    """Says whether the layer is a grouped GEMM over several experts."""
     return hasattr(layer, "num_gemms")
 
 
 def local_features(layer: Any) -> tuple[int, int]:
-    """This rank's input and output features, for one expert if the layer is grouped."""
+    """Returns this rank's input and output features, for one expert if the layer is grouped."""
     weight = linear_weight(layer)
     assert weight is not None
     if is_grouped(layer) and not hasattr(layer, "weight0"):  # one weight for all experts
@@ -38,7 +39,7 @@ def local_features(layer: Any) -> tuple[int, int]:
 
 
 def declared_split(layer: Any) -> Literal["none", "out", "in"]:
-    """The dimension that the layer itself says is split. Expert layers say none, as their caller communicates."""
+    """Returns the dimension that the layer says is split. Expert layers say none, since their caller communicates."""
     mode = getattr(layer, "parallel_mode", None)
     if mode is not None:
         return "out" if mode == "column" else "in" if mode == "row" else "none"
@@ -56,24 +57,24 @@ def has_bias(layer: Any) -> bool:
 
 
 def has_norm(layer: Any) -> bool:
+    """Says whether a layer norm is fused in front of the linear layer."""
     return hasattr(layer, "layer_norm_weight")
 
 
 def recompute_norm(layer: Any, x: Tensor) -> Tensor:
-    """What a fused layer-norm linear multiplies, for builds that do not return it."""
+    """Computes the normalised input of a fused layer-norm linear, for TE builds that do not return it."""
     config = layer.config
     if own := getattr(layer, "_rmsnorm" if config.normalization == "RMSNorm" else "_layernorm", None):
         return own(x)
     weight = layer.layer_norm_weight.float() + config.layernorm_zero_centered_gamma
     if config.normalization == "RMSNorm":
         return F.rms_norm(x.float(), weight.shape, weight, config.layernorm_epsilon).to(x.dtype)
-    return F.layer_norm(x.float(), weight.shape, weight, layer.layer_norm_bias.float(), config.layernorm_epsilon).to(
-        x.dtype
-    )
+    bias = layer.layer_norm_bias.float()
+    return F.layer_norm(x.float(), weight.shape, weight, bias, config.layernorm_epsilon).to(x.dtype)
 
 
 def tensor_parallel_group(layer: Any, owners: Sequence[nn.Module], *, is_expert: bool) -> ProcessGroup | None:
-    """The one place that resolves a layer's tensor-parallel group. `owners` are its ancestors, nearest first."""
+    """Returns a layer's tensor-parallel group. `owners` are its ancestors, nearest first."""
     for name in ("tp_group", "_tp_group", "parallel_group"):
         if (group := getattr(layer, name, None)) is not None:
             return group
@@ -83,6 +84,7 @@ def tensor_parallel_group(layer: Any, owners: Sequence[nn.Module], *, is_expert:
 
 
 def expert_parallel_group(layer: Any, owners: Sequence[nn.Module]) -> ProcessGroup | None:
+    """Returns an expert layer's expert-parallel group. `owners` are its ancestors, nearest first."""
     for module in (layer, *owners):
         if (group := getattr(module, "ep_group", None)) is not None:
             return group
@@ -90,7 +92,7 @@ def expert_parallel_group(layer: Any, owners: Sequence[nn.Module]) -> ProcessGro
 
 
 def _model_group(modules: Sequence[nn.Module], key: str, getter: str) -> ProcessGroup | None:
-    """From the nearest process-group collection, or else from megatron-core's global state."""
+    """Looks a group up in the nearest process-group collection, or else in megatron-core's global state."""
     for module in modules:
         for name in ("pg_collection", "_pg_collection"):
             if (group := getattr(getattr(module, name, None), key, None)) is not None:

@@ -12,8 +12,10 @@ from lora_bridge.adapters.adapter import Adapter, find_adapters
 from lora_bridge.adapters.layout import FACTORS, LayerLayout
 from lora_bridge.adapters.sharding import Sharding
 from lora_bridge.distributed import gather_objects
+from lora_bridge.families import Family, family_of_megatron
+from lora_bridge.families.names import MEGATRON_LINEARS, huggingface_block
 from lora_bridge.models.megatron import checkpointing, layers, naming, wrapping
-from lora_bridge.models.megatron.naming import Shard, Split
+from lora_bridge.models.megatron.naming import Split, WeightShard
 from lora_bridge.models.sites import ModelSites, Site
 from lora_bridge.spec import Projection, Role
 
@@ -30,22 +32,24 @@ _UNSUPPORTED_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class _Found:
+class _ModuleNode:
     """A module, its dotted path from some root, and its ancestors, nearest first."""
 
     module: Any
     path: str
     owners: tuple[nn.Module, ...]
 
-    def walk(self) -> Iterator["_Found"]:
+    def walk(self) -> Iterator["_ModuleNode"]:
+        """Yields this module and all of its descendants."""
         yield self
         for name, child in self.module.named_children():
             path = f"{self.path}.{name}" if self.path else name
-            yield from _Found(child, path, (self.module, *self.owners)).walk()
+            yield from _ModuleNode(child, path, (self.module, *self.owners)).walk()
 
 
 def find_sites(chunks: list[nn.Module]) -> ModelSites:
-    everything = [found for chunk in chunks for found in _Found(chunk, "", ()).walk()]
+    """Lists this rank's adaptable layers, and the projections of every pipeline stage. Every rank must call it."""
+    everything = [found for chunk in chunks for found in _ModuleNode(chunk, "", ()).walk()]
     blocks = [found for found in everything if _is_transformer_layer(found.module)]
     if blocks:
         sites = [site for block in blocks if _is_language_layer(block) for site in _block_sites(block)]
@@ -76,56 +80,58 @@ def _is_transformer_layer(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in ("layer_number", "self_attention", "mlp"))
 
 
-def _is_language_layer(block: _Found) -> bool:
-    """Vision towers and multi-token-prediction heads number their layers afresh, and are left alone."""
+def _is_language_layer(block: _ModuleNode) -> bool:
+    """Says whether a layer is the language model's. Vision towers and multi-token-prediction heads get no adapter."""
     return not re.search(r"mtp|vision|visual|audio", block.path)
 
 
-def _block_sites(block: _Found) -> Iterator[Site]:
+def _block_sites(block: _ModuleNode) -> Iterator[Site]:
+    """Yields the sites of one transformer layer, under their Hugging Face names."""
     layer = block.module
     index = layer.layer_number - 1
     # A hybrid model spells one Hugging Face layer as two: attention alone, then the MLP alone.
     if not all(any(True for _ in part.parameters()) for part in (layer.self_attention, layer.mlp)):
         index //= 2
     unsupported = next((name for name in _UNSUPPORTED_SETTINGS if _is_on(layer.config, name)), None)
+    family = family_of_megatron(layer.config)
     for found in replace(block, path="").walk():
-        site = _site_in_block(found, f"model.layers.{index}", layer.config)
-        if site is not None:
-            yield (
-                replace(site, unsupported_reason=f"the setting {unsupported} is not supported.")
-                if unsupported
-                else site
-            )
+        site = _site_in_block(found, f"model.layers.{index}", layer.config, family)
+        if site is None:
+            continue
+        projections = tuple(replace(each, model_type=family.model_type) for each in site.layout.projections)
+        site = replace(site, layout=replace(site.layout, projections=projections))
+        if unsupported:
+            site = replace(site, unsupported_reason=f"the setting {unsupported} is not supported.")
+        yield site
 
 
 def _is_on(config: Any, setting: str) -> bool:
     return getattr(config, setting, None) not in (None, False, "none")
 
 
-def _site_in_block(found: _Found, prefix: str, config: Any) -> Site | None:
+def _site_in_block(found: _ModuleNode, prefix: str, config: Any, family: Family) -> Site | None:
+    """Returns the site of one module in a transformer layer, or None if it is neither a router nor a linear layer."""
     if found.path == "mlp.router":
-        return _router_site(found, prefix, config)
+        return _router_site(found, f"{prefix}.mlp.{family.megatron_router_name}", config)
+    # Sequential experts have one site for all of them, which is found at the first.
     if layers.linear_weight(found.module) is None or re.search(r"local_experts\.[1-9]", found.path):
         return None
     parent, _, leaf = found.path.rpartition(".")
-    mlp_names = {"mlp": "mlp", "mlp.experts": "mlp.experts", "mlp.experts.local_experts.0": "mlp.experts"}
-    # Qwen's one gated shared expert is singular; the ungated ones of DeepSeek and GLM are plural.
-    is_gated = getattr(found.owners[0], "use_shared_expert_gate", False)
-    mlp_names["mlp.shared_experts"] = "mlp.shared_expert" if is_gated else "mlp.shared_experts"
-    if leaf in naming.SPLITS and parent == "self_attention":
-        layout_of = partial(naming.attention_layout, f"{prefix}.self_attn", leaf, config=config)
-    elif leaf in naming.SPLITS and parent in mlp_names:
-        layout_of = partial(naming.mlp_layout, f"{prefix}.{mlp_names[parent]}", leaf, config=config)
-    else:
+    has_gate = getattr(found.owners[0], "use_shared_expert_gate", False)
+    block = huggingface_block(parent, has_shared_expert_gate=has_gate)
+    if block is None or leaf not in MEGATRON_LINEARS:
         site = _bare_site(replace(found, path=f"{prefix}.{found.path}"))
-        return replace(
-            site, unsupported_reason="its Hugging Face name is not known, so nothing could load it. Exclude it."
-        )
+        reason = "its Hugging Face name is not known, so nothing could load it. Exclude it."
+        return replace(site, unsupported_reason=reason)
+    if parent == "self_attention":
+        layout_of = partial(naming.attention_layout, f"{prefix}.{block}", leaf, config=config)
+    else:
+        layout_of = partial(naming.mlp_layout, f"{prefix}.{block}", leaf, config=config, family=family)
 
     is_expert = parent.startswith("mlp.experts")
     is_deferred = is_expert or (parent == "mlp.shared_experts" and config.moe_shared_expert_overlap)
     is_duplicated = not is_deferred and _is_duplicated(found.module, leaf, found.owners[0].config)
-    split: Split = "none" if is_duplicated else naming.SPLITS[leaf]
+    split: Split = "none" if is_duplicated else MEGATRON_LINEARS[leaf].split
     if "local_experts" in parent:
         experts: Any = found.owners[2]
         attach = partial(wrapping.attach_to_sequential_experts, experts, leaf)
@@ -136,43 +142,50 @@ def _site_in_block(found: _Found, prefix: str, config: Any) -> Site | None:
 
 
 def _is_duplicated(layer: Any, leaf: str, config: Any) -> bool:
-    """A layer that declares no split may still have one, which its caller handles. Its size tells."""
+    """Says whether every tensor-parallel rank holds the layer's whole weight.
+
+    A layer that declares no split may still be split, with its caller doing the communication, so its size decides.
+    """
     if layers.declared_split(layer) != "none":
         return False
     in_features, out_features = layers.local_features(layer)
-    return (out_features if naming.SPLITS[leaf] == "out" else in_features) == naming.whole_width(leaf, config)
+    return (out_features if MEGATRON_LINEARS[leaf].split == "out" else in_features) == naming.whole_width(leaf, config)
 
 
-def _bare_site(found: _Found) -> Site:
-    """A linear layer outside any transformer layer, under its own path."""
+def _bare_site(found: _ModuleNode) -> Site:
+    """Returns the site of a linear layer that has no Hugging Face name, under its own module path."""
     layer = found.module
     num_local_experts = layer.num_gemms if layers.is_grouped(layer) else 0
     role: Role = "experts" if num_local_experts else "attention" if re.search("att(n|ention)", found.path) else "mlp"
     layout_of = partial(naming.plain_layout, f"{found.path}.weight" if num_local_experts else found.path, role)
     split = layers.declared_split(layer)
-    if num_local_experts and split == "none":
-        split = naming.SPLITS.get(found.path.rpartition(".")[2], "none")
+    leaf = found.path.rpartition(".")[2]
+    if num_local_experts and split == "none" and leaf in MEGATRON_LINEARS:
+        split = MEGATRON_LINEARS[leaf].split
     attach = partial(wrapping.attach_to_linear, layer)
     return _linear_site(found, split, bool(num_local_experts), num_local_experts, layout_of, attach)
 
 
 def _linear_site(
-    found: _Found,
+    found: _ModuleNode,
     split: Split,
     is_deferred: bool,
     num_local_experts: int,
-    layout_of: Callable[[Shard], LayerLayout],
+    layout_of: Callable[[WeightShard], LayerLayout],
     attach: Callable[[Adapter], None],
 ) -> Site:
-    layer, is_expert = found.module, bool(num_local_experts)
+    """Builds a linear layer's site, with the sharding that its process groups imply.
+
+    `is_deferred` means that the layer's caller, and not the layer, does the tensor-parallel communication.
+    """
+    layer = found.module
+    is_expert = bool(num_local_experts)
     group = layers.tensor_parallel_group(layer, found.owners, is_expert=is_expert)
     expert_group = layers.expert_parallel_group(layer, found.owners) if is_expert else None
-    # TE clears a duplicated layer's own flag, though it is given a run of the tokens like any other.
-    flags = [
-        layer,
-        *([getattr(layer, "config", None)] if split == "none" or not hasattr(layer, "sequence_parallel") else []),
-    ]
-    is_sequence = any(getattr(owner, "sequence_parallel", False) for owner in flags)
+    is_sequence = getattr(layer, "sequence_parallel", False)
+    # TE clears a duplicated layer's own flag, though that layer gets a slice of the tokens like any other.
+    if split == "none" or not hasattr(layer, "sequence_parallel"):
+        is_sequence = is_sequence or getattr(getattr(layer, "config", None), "sequence_parallel", False)
     sharding = Sharding(
         split, "deferred" if is_deferred else "sequence" if is_sequence else "replicated", group, expert_group
     )
@@ -180,7 +193,7 @@ def _linear_site(
     index, count = (0, 1) if group is None else (group.rank(), group.size())
     ep_rank, ep_size = (0, 1) if expert_group is None else (expert_group.rank(), expert_group.size())
     experts = range(ep_rank * num_local_experts, (ep_rank + 1) * num_local_experts)
-    shard = Shard(*layers.local_features(layer), split, index, count, experts, ep_size * num_local_experts)
+    shard = WeightShard(*layers.local_features(layer), split, index, count, experts, ep_size * num_local_experts)
 
     unsupported_reason = None
     if count > 1 and (getattr(layer, "gather_output", False) or not getattr(layer, "input_is_parallel", True)):
@@ -192,9 +205,9 @@ def _linear_site(
     return Site(layout_of(shard), weight.device, weight.dtype, attach, sharding, unsupported_reason)
 
 
-def _router_site(found: _Found, prefix: str, config: Any) -> Site:
-    router, weight = found.module, found.module.weight
-    name = f"{prefix}.mlp.{'router' if naming.is_gpt_oss(config) else 'gate'}"
+def _router_site(found: _ModuleNode, name: str, config: Any) -> Site:
+    router = found.module
+    weight = router.weight
     projection = Projection(name, "router", weight.shape[1], weight.shape[0], is_module=False)
     group = layers.tensor_parallel_group(router, found.owners, is_expert=False)
     sharding = Sharding("none", "sequence" if config.sequence_parallel else "replicated", group)
@@ -203,6 +216,7 @@ def _router_site(found: _Found, prefix: str, config: Any) -> Site:
 
 
 def _finish(chunks: Sequence[nn.Module], embeddings: Sequence[nn.Module]) -> None:
+    """Readies a model whose adapters are in place for Megatron's backward pass, DDP, optimizer and checkpoints."""
     for embedding in embeddings:
         wrapping.keep_backward_alive(embedding)
     for adapter in find_adapters(chunks):
@@ -213,7 +227,7 @@ def _finish(chunks: Sequence[nn.Module], embeddings: Sequence[nn.Module]) -> Non
 
 
 def _freeze_expert_bias(chunk: nn.Module) -> None:
-    """A router's balancing bias belongs to the base, but is a buffer that Megatron updates after every step."""
+    """Stops Megatron from updating the routers' load-balancing bias, a buffer that belongs to the frozen base."""
     for router in chunk.modules():
         if getattr(router, "expert_bias", None) is not None:
             vars(router)["frozen_expert_bias"] = True

@@ -1,0 +1,145 @@
+"""The record that describes a model family. Its defaults are the generic family's."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lora_bridge.families.names import COMMON_RENAMES
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerExpertNames:
+    """An MoE block's names where each expert has its own matrices: `BLOCK.experts.N.GATE` and `BLOCK.ROUTER`."""
+
+    block: str = "mlp"
+    router: str = "gate"
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSupport:
+    """What one inference server can adapt in a family, beyond the attention that it adapts in every family."""
+
+    # Whether the server's own loader has been checked on this family's experts, shared experts and router.
+    moe_blocks: bool = False
+    # Given a dense MLP projection's last name and the model's config, says why the server would not adapt it.
+    mlp_unsupported_reason: Callable[[str, Any], str | None] = lambda leaf, config: None
+    # What `verify` tells the owner of an adapter that targets the router.
+    router_warning: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MiniatureSize:
+    """The number of layers that a rehearsal's model must have, and the parallel sizes that must divide it."""
+
+    layers: int
+    tp: int = 1
+    cp: int = 1
+    ep: int = 1
+    etp: int = 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Family:
+    """Everything that the package knows about one `model_type`. docs/families.md says how to add a record."""
+
+    model_type: str
+
+    # --- The transformers config. Of several keys, the first that the config has is used.
+    expert_count_keys: tuple[str, ...] = ("num_local_experts", "num_experts", "n_routed_experts")
+    top_k_keys: tuple[str, ...] = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    logit_multiplier_key: str = "logit_scale"
+    logit_divisor_key: str = "logits_scaling"
+    logit_softcap_key: str = "final_logit_softcapping"
+
+    # --- The transformers model.
+    # The last names of the modules that count as routers, which `all-linear` leaves out.
+    router_names: tuple[str, ...] = ("router", "gate", "shared_expert_gate")
+    # The rows of `gate_up_proj` alternate between gate and up. Otherwise all gate rows come first.
+    interleaves_gate_up: bool = False
+    # Experts are held as [experts, in, out]. Otherwise they are [experts, out, in].
+    transposes_experts: bool = False
+    has_expert_bias: bool = False
+    has_attention_sinks: bool = False
+    # The entries of `config.layer_types` whose samples can be packed into one sequence.
+    packable_layer_types: tuple[str, ...] = ("full_attention", "sliding_attention", "attention")
+
+    # --- Checkpoints and adapter files.
+    # Regular expressions and their replacements, applied in order, that give all of a layer's names one spelling.
+    renames: tuple[tuple[str, str], ...] = COMMON_RENAMES
+    # The names under which vLLM and Megatron-Bridge take single experts. None if they take only fused experts.
+    per_expert_names: PerExpertNames | None = PerExpertNames()
+    # Whether PEFT converts an adapter that has the layer names of transformers 4, such as per-expert keys.
+    peft_converts_old_names: bool = True
+
+    # --- Servers.
+    vllm: ServerSupport = ServerSupport()
+    sglang: ServerSupport = ServerSupport()
+
+    # --- Megatron.
+    trains_on_megatron: bool = False
+    # A Megatron model does not record its family. It is this one if its `TransformerConfig` has all these settings.
+    megatron_markers: Mapping[str, object] = field(default_factory=dict)
+    # The Hugging Face name to give Megatron's `mlp.router`.
+    megatron_router_name: str = "gate"
+
+    # --- Sizes.
+    # Config values by Hub name, so that shipped recipes are sized and rehearsed offline. Only the values that decide
+    # shapes and features are listed. A real run loads its model from the checkpoint's own config.
+    known_models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # Given config values that `shrink` has made small, returns further values for the sizes that only this family has.
+    miniature_overrides: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda values: {}
+
+    def num_experts(self, config: object) -> int:
+        """Returns the number of routed experts in a layer, or 0 for a dense model."""
+        return _first_count(config, self.expert_count_keys)
+
+    def top_k(self, config: object) -> int:
+        """Returns the number of experts that each token uses, or 0 if the config does not say."""
+        return _first_count(config, self.top_k_keys)
+
+    def logit_multiplier(self, config: object) -> float:
+        """Returns the factor by which the model multiplies the output of its head."""
+        return (_value(config, self.logit_multiplier_key) or 1.0) / (_value(config, self.logit_divisor_key) or 1.0)
+
+    def logit_softcap(self, config: object) -> float | None:
+        """Returns the bound to which the model squeezes its logits with tanh, if it has one."""
+        return _value(config, self.logit_softcap_key)
+
+    def shrink(self, values: Mapping[str, Any], size: MiniatureSize) -> dict[str, Any]:
+        """Returns a config's `values` with the same features at small sizes, which the parallel sizes still divide."""
+        kv_heads = max(2, size.tp * size.cp)
+        small = {
+            "num_hidden_layers": size.layers,
+            "hidden_size": 16 * kv_heads,
+            "num_attention_heads": 2 * kv_heads,
+            "num_key_value_heads": kv_heads,
+            "head_dim": 8,
+            "intermediate_size": 24 * size.tp * size.etp,
+            "moe_intermediate_size": 24 * size.etp,
+            "shared_expert_intermediate_size": 16 * size.tp,
+            "sliding_window": 8,
+            "vocab_size": 384 if 384 % size.tp == 0 else 384 * size.tp,
+        }
+        small |= dict.fromkeys(self.expert_count_keys, self._num_miniature_experts(values, size.ep))
+        shrunk = dict(values) | {key: value for key, value in small.items() if values.get(key)}
+        if layer_types := values.get("layer_types"):
+            shrunk["layer_types"] = [layer_types[index % len(layer_types)] for index in range(size.layers)]
+        return shrunk | dict(self.miniature_overrides(shrunk))
+
+    def _num_miniature_experts(self, values: Mapping[str, Any], ep: int) -> int:
+        """Returns twice top-k, rounded up to a multiple of `ep`, so that the router still has a choice to make."""
+        if (values.get("n_group") or 1) > 1:  # a router that first picks groups of experts needs its groups whole
+            return self.num_experts(values)
+        return min(self.num_experts(values), ep * math.ceil(2 * (self.top_k(values) or 2) / ep))
+
+
+def _value(config: object, key: str) -> Any:
+    return config.get(key) if isinstance(config, Mapping) else getattr(config, key, None)
+
+
+def _first_count(config: object, keys: tuple[str, ...]) -> int:
+    return next((value for key in keys if isinstance(value := _value(config, key), int) and value), 0)
