@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from types import CodeType
 
+from lora_bridge.cache import cache_folder
 from lora_bridge.cpu_runtime import retarget
 
 _COMPILER = importlib.util.MAGIC_NUMBER + bytes([sys.flags.optimize]) + Path(retarget.__file__).read_bytes()
@@ -18,17 +19,13 @@ _COMPILER = importlib.util.MAGIC_NUMBER + bytes([sys.flags.optimize]) + Path(ret
 def retargeted_code(source: bytes, path: str, *, claim_cuda: bool) -> CodeType:
     """`compile_retargeted`, remembered. An entry is named by all that it depends on, so none is ever stale."""
     key = hashlib.sha256(b"\0".join([_COMPILER, os.fsencode(path), bytes([claim_cuda]), source])).hexdigest()
-    entry = _folder() / key
+    entry = cache_folder() / "cpu-bytecode" / key
     with contextlib.suppress(OSError, EOFError, ValueError):
         return marshal.loads(entry.read_bytes())
     code = retarget.compile_retargeted(source, path, claim_cuda=claim_cuda)
     with contextlib.suppress(OSError):  # a read-only home only costs time
         _write_atomically(entry, marshal.dumps(code))
     return code
-
-
-def _folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lora-bridge", "cpu-bytecode")
 
 
 def _write_atomically(entry: Path, content: bytes) -> None:

@@ -19,6 +19,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from lora_bridge.cache import cache_folder
 from lora_bridge.errors import UserError
 
 # Raise this whenever the same input would give other tokens, masks or files.
@@ -55,11 +56,6 @@ class Store:
         return np.array(self._tokens[token_start:token_end], np.int64), self._extras[extra_start:extra_end].tobytes()
 
 
-def _cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lora_bridge")
-    return Path(os.environ.get("LORA_BRIDGE_CACHE") or default).expanduser() / f"data-v{FORMAT_VERSION}"
-
-
 def _write(folder: Path, produce: Producer) -> None:
     counts: Counter[str] = Counter()
     digest = hashlib.sha256()
@@ -92,7 +88,8 @@ def _open_if_whole(folder: Path) -> Store | None:
 
 def cached_store(key: object, produce: Producer) -> Store:
     """The entry for `key`, any JSON value. If there is none, or it is damaged, one caller builds it and others wait."""
-    folder = _cache_folder() / hashlib.sha256(json.dumps(key, default=str).encode()).hexdigest()[:32]
+    name = hashlib.sha256(json.dumps(key, default=str).encode()).hexdigest()[:32]
+    folder = cache_folder() / f"data-v{FORMAT_VERSION}" / name
     if (store := _open_if_whole(folder)) is not None:
         return store
     partial = folder.with_suffix(".partial")
