@@ -1,4 +1,4 @@
-"""Which column plays which part, from the recipe or from the names that data sets commonly use."""
+"""Which column plays which role, from the recipe or from the names that data sets commonly use."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,11 +14,12 @@ _PROMPTS = ("prompt", "instruction", "question", "problem", "query")
 _COMPLETIONS = ("completion", "output", "response", "answer", "solution")
 # In order of preference: a data set with a short answer and a worked solution is graded on the answer.
 _LABELS = ("label", "reward_model", "ground_truth", "final_answer", "answer", "solution", *_COMPLETIONS[:3])
+_CONFLICTING_ROLES = "data.columns can name messages or prompt, with a completion, or else text. Keep one of these."
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The plain name of the column for each part; None for a part that the rows lack."""
+class ColumnRoles:
+    """The plain name of the column for each role; None for a role that the rows lack."""
 
     messages: str | None = None
     prompt: str | None = None
@@ -49,26 +50,46 @@ def cell(values: dict[str, Any], column: str) -> Any:
     return cell(with_plain_names(values[outer]), inner) if isinstance(values.get(outer), dict) else None
 
 
-def _named(names: Collection[str], columns: ColumnsSection, part: str) -> str | None:
-    wanted = getattr(columns, part)
+def _named_column(names: Collection[str], columns: ColumnsSection, role: str) -> str | None:
+    wanted = getattr(columns, role)
     if wanted is None:
         return None
     name = plain_name(wanted)
     if name not in names and name.partition(".")[0] not in names:
         hint = did_you_mean(name, names)
-        raise RowError(f"field {wanted!r} (data.columns.{part}) is missing. The row has {_listed(names)}.{hint}")
+        raise RowError(f"field {wanted!r} (data.columns.{role}) is missing. The row has {_listed(names)}.{hint}")
     return name
 
 
-def _usual(names: Collection[str], candidates: tuple[str, ...], part: str) -> str | None:
+def _named_columns(names: Collection[str], columns: ColumnsSection, roles: tuple[str, ...]) -> dict[str, str | None]:
+    return {role: _named_column(names, columns, role) for role in roles}
+
+
+def _usual_column(names: Collection[str], candidates: tuple[str, ...], role: str) -> str | None:
     found = [name for name in candidates if name in names]
     if len(found) > 1:
-        raise RowError(f"fields {_listed(found)} could each be the {part}. Choose one with data.columns.{part}.")
+        raise RowError(f"fields {_listed(found)} could each be the {role}. Choose one with data.columns.{role}.")
     return found[0] if found else None
 
 
 def usual_completion(names: Collection[str]) -> str | None:
-    return _usual(names, _COMPLETIONS, "completion")
+    return _usual_column(names, _COMPLETIONS, "completion")
+
+
+def _usual_prompt(names: Collection[str]) -> str | None:
+    return _usual_column(names, _PROMPTS, "prompt") or _usual_column(names, ("input",), "prompt")
+
+
+def _usual_context(names: Collection[str], prompt: str) -> str | None:
+    return next((name for name in ("input", "context") if name in names and name != prompt), None)
+
+
+def _no_column_for(role: str, names: Collection[str], settable_roles: Collection[str]) -> RowError:
+    usual = _COMPLETIONS if role == "completion" else _PROMPTS + _MESSAGES[:2]
+    return RowError(
+        f"no field holds the {role}. The row has {_listed(names)}; expected one of {_listed(usual)}. "
+        f"Add it, or name your own fields in data.columns ({', '.join(settable_roles)})."
+    )
 
 
 def _listed(names: Collection[str]) -> str:
@@ -76,46 +97,64 @@ def _listed(names: Collection[str]) -> str:
 
 
 @lru_cache(maxsize=256)
-def find_layout(names: tuple[str, ...], columns: ColumnsSection, for_sft: bool) -> Layout:
-    """The layout of a row with these plain column names. Columns that the recipe names come first."""
-    # In GRPO the answer that SFT would learn is the label, unless another is named.
-    label_part = "completion" if columns.completion and not columns.label else "label"
-    parts = ("messages", "prompt", "completion", "text") if for_sft else ("messages", "prompt", label_part)
-    named = {part: _named(names, columns, part) for part in parts}
-    messages, prompt, text = (named.get(part) for part in ("messages", "prompt", "text"))
-    completion = named["completion"] if for_sft else None
+def find_sft_columns(names: tuple[str, ...], columns: ColumnsSection) -> ColumnRoles:
+    """Finds a conversation, a prompt with its completion, or plain text among a row's plain column names."""
+    named = _named_columns(names, columns, ("messages", "prompt", "completion", "text"))
+    messages, prompt, completion, text = named.values()
     if (messages and prompt) or (text and (messages or prompt or completion)):
-        raise RowError("data.columns can name messages or prompt, with a completion, or else text. Keep one of these.")
+        raise RowError(_CONFLICTING_ROLES)
     if text:
-        return Layout(text=text)
+        return ColumnRoles(text=text)
     free = [name for name in names if name not in named.values()]
-    label = None if for_sft else named[label_part] or next((name for name in _LABELS if name in free), None)
     if not (messages or prompt or (completion and any(name in free for name in _PROMPTS))):
-        messages = _usual(free, _MESSAGES, "messages")
+        messages = _usual_column(free, _MESSAGES, "messages")
     if messages:
-        return Layout(messages=messages, completion=completion, label=label)
-    prompt = prompt or _usual(free, _PROMPTS, "prompt") or _usual(free, ("input",), "prompt")
-    if for_sft:
-        completion = completion or usual_completion(free)
-    if prompt and (completion or not for_sft):
-        context = next((name for name in ("input", "context") if name in free and name != prompt), None)
-        return Layout(prompt=prompt, context=context, completion=completion, label=label)
-    if for_sft and "text" in free and not (prompt or completion):
-        return Layout(text="text")
-    lacking, usual = ("completion", _COMPLETIONS) if prompt else ("prompt", _PROMPTS + _MESSAGES[:2])
-    raise RowError(
-        f"no field holds the {lacking}. The row has {_listed(names)}; expected one of {_listed(usual)}. "
-        f"Add it, or name your own fields in data.columns ({', '.join(parts)})."
-    )
+        return ColumnRoles(messages=messages, completion=completion)
+    prompt = prompt or _usual_prompt(free)
+    completion = completion or usual_completion(free)
+    if prompt and completion:
+        return ColumnRoles(prompt=prompt, context=_usual_context(free, prompt), completion=completion)
+    if "text" in free and not (prompt or completion):
+        return ColumnRoles(text="text")
+    raise _no_column_for("completion" if prompt else "prompt", names, named)
 
 
-def is_header(cells: list[str], columns: ColumnsSection, for_sft: bool) -> bool:
-    """Whether a line of a table names columns to train on. An ambiguous header counts, to be refused as one."""
-    names = tuple(map(plain_name, cells))
-    if sum(name in _MESSAGES + _PROMPTS + _COMPLETIONS for name in names) > 1:
-        return True
-    try:
-        find_layout(names, columns, for_sft)
-    except RowError:
-        return False
-    return True
+@lru_cache(maxsize=256)
+def find_prompt_columns(names: tuple[str, ...], columns: ColumnsSection) -> ColumnRoles:
+    """Finds a conversation or a prompt, and the label if there is one, among a row's plain column names."""
+    # The completion that SFT would learn serves as the label, unless the recipe names another.
+    label_role = "completion" if columns.completion and not columns.label else "label"
+    named = _named_columns(names, columns, ("messages", "prompt", label_role))
+    messages, prompt, label = named.values()
+    if messages and prompt:
+        raise RowError(_CONFLICTING_ROLES)
+    free = [name for name in names if name not in named.values()]
+    label = label or next((name for name in _LABELS if name in free), None)
+    if not (messages or prompt):
+        messages = _usual_column(free, _MESSAGES, "messages")
+    if messages:
+        return ColumnRoles(messages=messages, label=label)
+    if prompt := prompt or _usual_prompt(free):
+        return ColumnRoles(prompt=prompt, context=_usual_context(free, prompt), label=label)
+    raise _no_column_for("prompt", names, named)
+
+
+def has_usual_names(names: Collection[str]) -> bool:
+    """Tells whether at least two of `names` are common names for messages, a prompt or a completion."""
+    return sum(name in _MESSAGES + _PROMPTS + _COMPLETIONS for name in names) > 1
+
+
+def check_no_field_lost(row: tuple[str, ColumnRoles], other_row: tuple[str, ColumnRoles]) -> None:
+    """Raises if `row` lacks the prompt or the label that `other_row` has. Each is a location and its columns.
+
+    A file may mix shapes of rows, so a row that has lost a field could otherwise pass for another shape.
+    """
+    where, roles = row
+    elsewhere, other = other_row
+    lacking = None
+    if roles.prompt and roles.prompt == other.context:
+        lacking = other.prompt
+    elif roles.prompt and not roles.label:
+        lacking = other.label
+    if lacking:
+        raise RowError(f"field {lacking!r} is missing, which {elsewhere} has. Add it, or remove the row.").at(where)

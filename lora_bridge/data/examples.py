@@ -2,17 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from lora_bridge.data.columns import Layout, cell, find_layout, is_header, usual_completion, with_plain_names
+from lora_bridge.data.columns import ColumnRoles, cell, usual_completion, with_plain_names
 from lora_bridge.data.messages import Conversation, as_conversation, as_objects, as_structure, as_text
-from lora_bridge.data.rows import RowError, check_limits
+from lora_bridge.data.rows import RowError
 from lora_bridge.data.sources import Source
 from lora_bridge.recipe.schema import DataSection
-
-Example = TypeVar("Example")
 
 _MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:', re.IGNORECASE)
 _GSM8K_ANSWER = re.compile(r"(?:^|\s)#### *(\S.*)\Z")
@@ -57,21 +54,21 @@ def _history(values: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _conversation(values: dict[str, Any], layout: Layout, section: DataSection) -> Conversation:
-    if layout.prompt:
-        messages = _turns(values, layout.prompt, "user").messages
-        is_object = layout.context and isinstance(values[layout.context], dict)
-        if not is_object and (context := _optional_text(values, layout.context)):
+def _conversation(values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Conversation:
+    if roles.prompt:
+        messages = _turns(values, roles.prompt, "user").messages
+        is_object = roles.context and isinstance(values[roles.context], dict)
+        if not is_object and (context := _optional_text(values, roles.context)):
             messages[-1]["content"] = "\n\n".join(filter(None, [messages[-1]["content"], context]))
         if len(messages) == 1 and not messages[0]["content"].strip():
-            raise RowError(f"field {layout.prompt!r} is empty. Fill it, or remove the row.")
-        if layout.prompt == "instruction":
+            raise RowError(f"field {roles.prompt!r} is empty. Fill it, or remove the row.")
+        if roles.prompt == "instruction":
             messages = _history(values) + messages
-        answer = _turns(values, layout.completion, "assistant") if layout.completion else Conversation([], [])
+        answer = _turns(values, roles.completion, "assistant") if roles.completion else Conversation([], [])
         conversation = Conversation(messages + answer.messages, [False] * len(messages) + answer.trained)
     else:
-        assert layout.messages
-        conversation = as_conversation(cell(values, layout.messages), layout.messages)
+        assert roles.messages
+        conversation = as_conversation(cell(values, roles.messages), roles.messages)
     system = _optional_text(values, "system") or _optional_text(values, "system_prompt") or section.system_prompt
     if system and not any(message["role"] in ("system", "developer") for message in conversation.messages):
         conversation.messages.insert(0, {"role": "system", "content": system})
@@ -84,23 +81,23 @@ def _conversation(values: dict[str, Any], layout: Layout, section: DataSection) 
     return conversation
 
 
-def _sft_example(values: dict[str, Any], layout: Layout, section: DataSection) -> Conversation | str:
-    if layout.text:
-        return as_text(cell(values, layout.text), layout.text)
-    conversation = _conversation(values, layout, section)
-    if layout.messages:
-        _add_answer(conversation, values, layout)
+def parse_sft_example(values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Conversation | str:
+    if roles.text:
+        return as_text(cell(values, roles.text), roles.text)
+    conversation = _conversation(values, roles, section)
+    if roles.messages:
+        _add_answer(conversation, values, roles)
     return conversation
 
 
-def _add_answer(conversation: Conversation, values: dict[str, Any], layout: Layout) -> None:
+def _add_answer(conversation: Conversation, values: dict[str, Any], roles: ColumnRoles) -> None:
     """A conversation that waits for an answer takes it from the row's completion, if there is one."""
     if conversation.messages[-1]["role"] == "assistant":
-        if layout.completion:
-            raise RowError(f"field {layout.messages!r} already ends with an answer. Unset data.columns.completion.")
+        if roles.completion:
+            raise RowError(f"field {roles.messages!r} already ends with an answer. Unset data.columns.completion.")
         return
-    filled = [name for name, value in values.items() if value is not None and name != layout.messages]
-    if column := layout.completion or usual_completion(filled):
+    filled = [name for name, value in values.items() if value is not None and name != roles.messages]
+    if column := roles.completion or usual_completion(filled):
         answer = _turns(values, column, "assistant")
         conversation.messages.extend(answer.messages)
         conversation.trained.extend(answer.trained)
@@ -120,61 +117,35 @@ def _label(value: Any, field: str) -> str | None:
     return (final.group(1) if final else text) or None
 
 
-def _question(values: dict[str, Any], layout: Layout, section: DataSection) -> Question:
-    conversation = _conversation(values, layout, section)
+def parse_question(values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Question:
+    conversation = _conversation(values, roles, section)
     label = None
     if conversation.messages[-1]["role"] == "assistant":
         conversation.trained.pop()
         label = _label(conversation.messages.pop()["content"], "content")
     asked = [message["content"] for message in conversation.messages if message["role"] == "user"]
     if not asked:
-        raise RowError(f"field {layout.messages or layout.prompt!r} has no user message. Add one.")
-    if layout.label:
-        value = cell(values, layout.label)
-        if layout.label == "reward_model":
+        raise RowError(f"field {roles.messages or roles.prompt!r} has no user message. Add one.")
+    if roles.label:
+        value = cell(values, roles.label)
+        if roles.label == "reward_model":
             value = cell({"reward_model": as_structure(value, "reward_model")}, "reward_model.ground_truth")
-        label = _label(value, layout.label)
-        if label is None and layout.label != "reward_model":  # verl leaves it out where a model gives the reward.
-            raise RowError(f"field {layout.label!r} is empty. Give the label, or remove the row.")
-    fields = {name: value for name, value in values.items() if name not in (layout.messages, layout.prompt)}
+        label = _label(value, roles.label)
+        if label is None and roles.label != "reward_model":  # verl leaves it out where a model gives the reward.
+            raise RowError(f"field {roles.label!r} is empty. Give the label, or remove the row.")
+    fields = {name: value for name, value in values.items() if name not in (roles.messages, roles.prompt)}
     return Question(conversation, label, {**fields, "prompt": asked[-1]})
 
 
-def _check_nothing_lacks(row: tuple[str, Layout], other_row: tuple[str, Layout]) -> None:
-    """Shapes may be mixed in a file, but a row that has lost a field must not pass for another shape."""
-    (where, layout), (elsewhere, other) = row, other_row
-    lacking = None
-    if layout.prompt and layout.prompt == other.context:
-        lacking = other.prompt
-    elif layout.prompt and not layout.label:
-        lacking = other.label
-    if lacking:
-        raise RowError(f"field {lacking!r} is missing, which {elsewhere} has. Add it, or remove the row.").at(where)
-
-
-def _read(
-    source: Source, section: DataSection, for_sft: bool, parse: Callable[[dict[str, Any], Layout, DataSection], Example]
-) -> Iterator[tuple[str, Example]]:
-    first: tuple[str, Layout] | None = None
-    for where, raw in source.rows(partial(is_header, columns=section.columns, for_sft=for_sft)):
-        try:
-            check_limits(raw)
-            values = with_plain_names(raw)
-            layout = find_layout(tuple(values), section.columns, for_sft)
-            example = parse(values, layout, section)
-        except RowError as error:
-            raise error.at(where) from None
-        first = first or (where, layout)
-        if layout is not first[1]:
-            _check_nothing_lacks((where, layout), first)
-            _check_nothing_lacks(first, (where, layout))
-        yield where, example
-
-
 def read_sft_examples(source: Source, section: DataSection) -> Iterator[tuple[str, Conversation | str]]:
-    """Each row's place, and its conversation or plain text."""
-    return _read(source, section, True, _sft_example)
+    """Is the old name of `SFT_ROWS.read`."""
+    from lora_bridge.data.sft import SFT_ROWS
+
+    return SFT_ROWS.read(source, section)
 
 
 def read_questions(source: Source, section: DataSection) -> Iterator[tuple[str, Question]]:
-    return _read(source, section, False, _question)
+    """Is the old name of `PROMPT_ROWS.read`."""
+    from lora_bridge.data.prompts import PROMPT_ROWS
+
+    return PROMPT_ROWS.read(source, section)

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,6 @@ from lora_bridge.data.json_rows import read_json_rows
 from lora_bridge.data.rows import Row
 from lora_bridge.data.table_rows import HeaderTest, read_table_rows
 from lora_bridge.errors import UserError
-from lora_bridge.recipe.encoding import detect_encoding
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv"}
@@ -57,11 +57,11 @@ def _read(path: Path, is_header: HeaderTest) -> Iterator[Row]:
         for magic, kind in _UNSUPPORTED.items():
             if head.startswith(magic):
                 raise UserError(f"{path} is {kind}. Give JSONL, JSON, CSV or Parquet; text may be gzipped.")
-        encoding = detect_encoding(head)
+        encoding = json.detect_encoding(head)
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         looks_like_json = head.decode(encoding, "ignore").lstrip().startswith(("{", "["))
         # Bytes that are not UTF-8 become surrogates, which are refused later, where the line and field are known.
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
         with io.TextIOWrapper(binary, encoding, errors) as stream:
             if suffix in _JSON_SUFFIXES or (looks_like_json and suffix not in _TABLE_SUFFIXES):
                 yield from read_json_rows(stream, str(path))

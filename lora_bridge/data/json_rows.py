@@ -81,7 +81,7 @@ class _Cursor:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
-                # No JSON token spans lines, so more input cannot mend a fault that has a line end after it.
+                # No JSON token spans lines, so more input cannot fix a fault that has a line end after it.
                 may_be_cut = self._buffer.find("\n", error.pos) < 0
                 if may_be_cut and len(self._buffer) - self._position > MAX_ROW_CHARS:
                     raise too_large() from None
@@ -89,7 +89,7 @@ class _Cursor:
                     continue
                 line = self.line + self._buffer.count("\n", self._position, error.pos)
                 near = self._buffer[max(self._position, error.pos - 20) : error.pos + 20]
-                raise RowError(f"not valid JSON ({error.msg}: line {line}, near {near!r}). Mend the row.") from None
+                raise RowError(f"not valid JSON ({error.msg}: line {line}, near {near!r}). Fix the row.") from None
             except RecursionError:
                 raise too_deep() from None
             except ValueError as error:  # A repeated key, or an integer of thousands of digits.

@@ -1,20 +1,20 @@
 """Data for reinforcement learning: prompts to sample from, with what a reward needs."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lora_bridge.data.columns import ColumnRoles, find_prompt_columns
 from lora_bridge.data.encoder import Rendered
-from lora_bridge.data.examples import Question, read_questions
-from lora_bridge.data.sources import Source
-from lora_bridge.data.splits import TOO_LONG, Split, Task, load_splits
+from lora_bridge.data.examples import Question, parse_question
+from lora_bridge.data.row_type import RowType
+from lora_bridge.data.splits import TOO_LONG, Split, load_splits
 from lora_bridge.data.store import Record
 from lora_bridge.data.template import Template
-from lora_bridge.recipe.schema import DataSection
+from lora_bridge.recipe.schema import ColumnsSection, DataSection
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,24 +33,31 @@ class PromptData:
     eval: Split[Prompt] | None
 
 
-class _PromptTask(Task[Question, Prompt]):
+class _PromptRows(RowType[Question, Prompt]):
+    cache_name = "_PromptTask"
     always_reported = (TOO_LONG,)
 
-    def read(self, source: Source, section: DataSection) -> Iterator[tuple[str, Question]]:
-        return read_questions(source, section)
+    def find_columns(self, names: tuple[str, ...], columns: ColumnsSection) -> ColumnRoles:
+        return find_prompt_columns(names, columns)
+
+    def parse(self, values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Question:
+        return parse_question(values, roles, section)
 
     def render(self, template: Template, example: Question) -> Rendered:
         return template.render_prompt(example.conversation)
 
-    def record(self, example: Question, token_ids: list[int], mask: bytearray, max_length: int) -> Record:
+    def to_record(self, example: Question, token_ids: list[int], mask: bytearray, max_length: int) -> Record:
         extra = json.dumps([example.label, example.fields], default=str).encode()
         # A cut keeps the end, which has the generation prompt.
         return Record(token_ids[-max_length:], extra, json.dumps(example.label).encode())
 
-    def item(self, token_ids: NDArray[np.int64], extra: bytes) -> Prompt:
+    def from_record(self, token_ids: NDArray[np.int64], extra: bytes) -> Prompt:
         return Prompt(token_ids, *json.loads(extra))
+
+
+PROMPT_ROWS = _PromptRows()
 
 
 def load_prompt_data(section: DataSection, tokenizer: Any) -> PromptData:
     """Tokenise the prompts, or reuse the cache."""
-    return PromptData(*load_splits(_PromptTask(), section, tokenizer))
+    return PromptData(*load_splits(PROMPT_ROWS, section, tokenizer))

@@ -1,28 +1,25 @@
-"""The training and held-out rows of a recipe, tokenised through the cache. SFT and GRPO differ only in a `Task`."""
+"""The training and held-out rows of a recipe, tokenised through the cache. SFT and GRPO differ only in a `RowType`."""
 
 import hashlib
 import sys
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lora_bridge.data.encoder import Encoder, Rendered
 from lora_bridge.data.order import permutation
+from lora_bridge.data.row_type import Example, Item, RowType
 from lora_bridge.data.rows import RowError
 from lora_bridge.data.sources import Source, find_sources
 from lora_bridge.data.store import Record, Store, cached_store
 from lora_bridge.data.template import Template
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import DataSection
-
-Example = TypeVar("Example")
-Item = TypeVar("Item")
 
 TOO_LONG = "too long"
 NOTHING_TO_SUPERVISE = "with nothing to supervise"
@@ -33,32 +30,13 @@ _BATCH_CHARS = 1 << 20
 _SETTINGS = {"columns", "system_prompt", "template_args", "max_length", "too_long"}
 
 
-class Task(ABC, Generic[Example, Item]):
-    """How one kind of training turns a row into a record, and a record into what it trains on."""
-
-    always_reported: tuple[str, ...]
-
-    @abstractmethod
-    def read(self, source: Source, section: DataSection) -> Iterator[tuple[str, Example]]: ...
-
-    @abstractmethod
-    def render(self, template: Template, example: Example) -> Rendered: ...
-
-    @abstractmethod
-    def record(self, example: Example, token_ids: list[int], mask: bytearray, max_length: int) -> Record | None:
-        """The record, cut to `max_length`; None if there is nothing to supervise."""
-
-    @abstractmethod
-    def item(self, token_ids: NDArray[np.int64], extra: bytes) -> Item: ...
-
-
 @dataclass(frozen=True, eq=False)
 class Split(Sequence[Item]):
     """Tokenised rows, read from disk on demand. `fingerprint` changes only with what would be trained on."""
 
     _store: Store
     _indices: range | NDArray[np.integer]
-    _item: Callable[[NDArray[np.int64], bytes], Item]
+    _from_record: Callable[[NDArray[np.int64], bytes], Item]
     _remarks: str
     fingerprint: str
 
@@ -72,24 +50,24 @@ class Split(Sequence[Item]):
     def __getitem__(self, index: int | slice) -> Item | list[Item]:
         if isinstance(index, slice):
             return [self[place] for place in range(len(self))[index]]
-        return self._item(*self._store.read(int(self._indices[index])))
+        return self._from_record(*self._store.read(int(self._indices[index])))
 
     def map(self, change: Callable[[Item], Item]) -> "Split[Item]":
         """The same rows, each changed as it is read. The fingerprint does not show the change."""
-        return replace(self, _item=lambda token_ids, extra: change(self._item(token_ids, extra)))
+        return replace(self, _from_record=lambda token_ids, extra: change(self._from_record(token_ids, extra)))
 
     def summary(self) -> str:
         return f"{len(self):,} rows kept, {self._remarks}"
 
 
 def _batches(
-    task: Task[Example, Any], source: Source, section: DataSection, template: Template, max_rows: int
+    row_type: RowType[Example, Any], source: Source, section: DataSection, template: Template, max_rows: int
 ) -> Iterator[list[tuple[str, Example, Rendered]]]:
     batch = []
     size = 0
-    for where, example in task.read(source, section):
+    for where, example in row_type.read(source, section):
         try:
-            rendered = task.render(template, example)
+            rendered = row_type.render(template, example)
         except RowError as error:
             raise error.at(where) from None
         batch.append((where, example, rendered))
@@ -100,13 +78,13 @@ def _batches(
     yield batch
 
 
-def _remarks(task: Task[Any, Any], counts: dict[str, int]) -> str:
-    counts = dict.fromkeys(task.always_reported, 0) | counts
+def _remarks(row_type: RowType[Any, Any], counts: dict[str, int]) -> str:
+    counts = dict.fromkeys(row_type.always_reported, 0) | counts
     return ", ".join(f"{count:,} {what}" for what, count in counts.items())
 
 
 def _records(
-    task: Task[Any, Any],
+    row_type: RowType[Any, Any],
     source: Source,
     section: DataSection,
     template: Template,
@@ -117,7 +95,7 @@ def _records(
     template.notes = counts
     kept = 0
     # With a limit, no row is rendered or counted beyond the last one kept.
-    for batch in _batches(task, source, section, template, 1 if limit else _BATCH_ROWS):
+    for batch in _batches(row_type, source, section, template, 1 if limit else _BATCH_ROWS):
         encoded = encoder.encode([rendered for _, _, rendered in batch])
         for (where, example, _), (token_ids, mask) in zip(batch, encoded, strict=True):
             too_long = len(token_ids) > section.max_length
@@ -128,7 +106,7 @@ def _records(
                 )
             if too_long and section.too_long == "skip":
                 counts[TOO_LONG] += 1
-            elif (record := task.record(example, token_ids, mask, section.max_length)) is None:
+            elif (record := row_type.to_record(example, token_ids, mask, section.max_length)) is None:
                 counts[TOO_LONG if too_long else NOTHING_TO_SUPERVISE] += 1
             else:
                 if too_long:
@@ -143,20 +121,22 @@ def _records(
         if not counts:
             raise UserError(f"{source} has no rows. Add some, or name other data.")
         fix = f"Raise data.max_length ({section.max_length})." if counts[TOO_LONG] else "Rows need an answer or a text."
-        raise UserError(f"No row of {source} is left: {_remarks(task, counts)}. {fix}")
+        raise UserError(f"No row of {source} is left: {_remarks(row_type, counts)}. {fix}")
 
 
 def load_splits(
-    task: Task[Any, Item], section: DataSection, tokenizer: Any, stop_token_ids: Collection[int] = ()
+    row_type: RowType[Any, Item], section: DataSection, tokenizer: Any, stop_token_ids: Collection[int] = ()
 ) -> tuple[Split[Item], Split[Item] | None]:
     train_source, eval_source = find_sources(section)
     template, encoder = Template(section, tokenizer, stop_token_ids), Encoder(tokenizer)
-    settings = [type(task).__name__, section.model_dump(include=_SETTINGS), template.identity(), encoder.content_hash()]
+    settings = [row_type.cache_name, section.model_dump(include=_SETTINGS), template.identity(), encoder.content_hash()]
 
     def load(source: Source, limit: int | None) -> Split[Item]:
-        produce = partial(_records, task, source, section, template, encoder, limit)
+        produce = partial(_records, row_type, source, section, template, encoder, limit)
         store = cached_store([settings, source.content_hash(), limit], produce)
-        return Split(store, range(len(store)), task.item, _remarks(task, store.counts), store.fingerprint)
+        return Split(
+            store, range(len(store)), row_type.from_record, _remarks(row_type, store.counts), store.fingerprint
+        )
 
     train = load(train_source, None)
     if eval_source is not None:
@@ -172,7 +152,7 @@ def _hold_out(whole: Split[Item], count: int) -> tuple[Split[Item], Split[Item]]
 
     def part(indices: NDArray[np.integer], name: str, remarks: str) -> Split[Item]:
         fingerprint = hashlib.sha256(f"{whole.fingerprint} {name} {count}".encode()).hexdigest()
-        return Split(whole._store, np.sort(indices), whole._item, remarks, fingerprint)
+        return Split(whole._store, np.sort(indices), whole._from_record, remarks, fingerprint)
 
     return (
         part(order[:-count], "train", f"{whole._remarks}, {count:,} held out"),

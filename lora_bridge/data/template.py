@@ -1,5 +1,6 @@
 """Renders conversations with the model's chat template, or as plain text where it has none."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -15,7 +16,6 @@ from lora_bridge.data.messages import Conversation, Message, check_unicode
 from lora_bridge.data.rows import RowError
 from lora_bridge.data.turns import TurnFinder
 from lora_bridge.errors import UserError
-from lora_bridge.recipe.encoding import detect_encoding
 from lora_bridge.recipe.schema import DataSection
 
 # Templates that print today's date get this one, or the data would change overnight and a run could not resume.
@@ -34,7 +34,7 @@ def read_template_file(name: str) -> str:
             content = file.read(_MAX_TEMPLATE_BYTES + 1)
         if len(content) > _MAX_TEMPLATE_BYTES:
             raise UserError(f"data.chat_template: {name} is over the limit of 1 MiB. Give the path of a .jinja file.")
-        return content.decode(detect_encoding(content)).replace("\r\n", "\n")
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
     except (OSError, UnicodeError, RuntimeError) as error:
         raise UserError(f"data.chat_template: cannot read it ({error}). Give the path of a .jinja file.") from None
 
@@ -110,7 +110,7 @@ class Template:
                 messages, chat_template=source, add_generation_prompt=add_generation_prompt, tokenize=False, **args
             )
         except Exception as error:  # A template is a program, and can raise anything.
-            fix = "Mend the row, or set data.chat_template."
+            fix = "Fix the row, or set data.chat_template."
             raise RowError(f"the chat template fails ({type(error).__name__}: {error}). {fix}") from None
         if not text.isascii():
             check_unicode(text, "the row")

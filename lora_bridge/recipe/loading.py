@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,9 @@ _COLUMN_KEYS = [name for name in KEYS if name.startswith("data.columns.")]
 _SOURCE_KEYS = ["data.subset", "data.split", "data.eval_split", *_COLUMN_KEYS]
 
 
-def load_recipe(name_or_file: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Recipe:
+def load_recipe(
+    name_or_file: str | os.PathLike[str], overrides: Iterable[str] = (), *, defaults: Mapping[str, Any] | None = None
+) -> Recipe:
     """A shipped recipe or a file, with `key=value` overrides. One UserError lists every mistake."""
     draft, path = _Draft(), None
     with draft.collecting():
@@ -43,6 +45,8 @@ def load_recipe(name_or_file: str | os.PathLike[str], overrides: Iterable[str] =
     for override in overrides:
         with draft.collecting():
             draft.add_override(override)
+    for key, value in (defaults or {}).items():
+        draft.add_default(key, value)
     return draft.finish(str(path))
 
 
@@ -115,6 +119,13 @@ class _Draft:
                     self._set(key, item, where, None)
                 else:
                     raise UserError(_describe_section(name))
+
+    def add_default(self, name: str, value: Any) -> None:
+        """Sets a key unless a file or an override has set it."""
+        if name not in self.values:
+            where = f"default {name}"
+            with self.collecting(where):
+                self._set(name, value, where, None)
 
     def finish(self, source: str) -> Recipe:
         for name in INPUT_PATH_KEYS:

@@ -5,6 +5,7 @@ PyYAML alone would read `1e-4` as text, `007` as 7 and `no` as false, and keep t
 
 import gzip
 import io
+import json
 import re
 import zlib
 from pathlib import Path
@@ -13,7 +14,6 @@ from typing import Any
 import yaml
 
 from lora_bridge.errors import UserError
-from lora_bridge.recipe.encoding import detect_encoding
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
@@ -68,7 +68,7 @@ def read_text(path: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise UserError(f"{path}: a recipe may have at most {MAX_BYTES // 1024} KiB. Is this a data file?")
     try:
-        return raw.decode(detect_encoding(raw))
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None

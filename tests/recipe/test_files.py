@@ -212,3 +212,10 @@ def test_a_reward_file_is_found_beside_the_recipe(write):
     assert locations.resolve_reward("mine.py:f", file.parent) == f"{file}:f"
     weights = {"math": 1, "mine:f": 2, "mine.py:f": 3}
     assert locations.resolve_reward(weights, file.parent) == {"math": 1, "mine:f": 2, f"{file}:f": 3}
+
+
+def test_a_callers_default_yields_to_files_and_overrides(write):
+    file = write("model.path: org/model\nlora.rank: 4\n", base="")
+    defaults = {"data.path": "generated:mixed", "lora.rank": 1, "train.steps": 1}
+    recipe = load_recipe(file, ["train.steps=7"], defaults=defaults)
+    assert (recipe.data.path, recipe.lora.rank, recipe.train.steps) == ("generated:mixed", 4, 7)

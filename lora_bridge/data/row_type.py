@@ -1,0 +1,81 @@
+"""Defines `RowType`, which is all that the data code knows about a task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lora_bridge.data.columns import ColumnRoles, check_no_field_lost, has_usual_names, with_plain_names
+from lora_bridge.data.encoder import Rendered
+from lora_bridge.data.rows import RowError, check_limits, plain_name
+from lora_bridge.data.sources import Source
+from lora_bridge.data.store import Record
+from lora_bridge.data.template import Template
+from lora_bridge.recipe.schema import ColumnsSection, DataSection
+
+Example = TypeVar("Example")
+Item = TypeVar("Item")
+
+
+class RowType(ABC, Generic[Example, Item]):
+    """Says which columns a task needs, and how a row becomes what the task trains on.
+
+    A row passes through the abstract methods in the order in which they are listed. An `Example` is the row's content
+    as text, a `Record` is its tokens in the cache, and an `Item` is what the task gets back from the cache.
+    """
+
+    # Part of the cache's key, so that two row types never share an entry. Changing it discards users' caches.
+    cache_name: str
+    # The reasons for dropping a row that a split's summary shows even when their count is 0.
+    always_reported: tuple[str, ...]
+
+    @abstractmethod
+    def find_columns(self, names: tuple[str, ...], columns: ColumnsSection) -> ColumnRoles:
+        """Gives each role to one of a row's column `names`. Raises RowError if one is missing or ambiguous."""
+
+    @abstractmethod
+    def parse(self, values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Example:
+        """Builds the example from a row's values. Raises RowError if they cannot be used."""
+
+    @abstractmethod
+    def render(self, template: Template, example: Example) -> Rendered:
+        """Returns the text to tokenise, with the spans to supervise."""
+
+    @abstractmethod
+    def to_record(self, example: Example, token_ids: list[int], mask: bytearray, max_length: int) -> Record | None:
+        """Returns what to cache, cut to `max_length` tokens, or None if there is nothing to supervise."""
+
+    @abstractmethod
+    def from_record(self, token_ids: NDArray[np.int64], extra: bytes) -> Item:
+        """Builds the task's item from a cached record."""
+
+    def read(self, source: Source, section: DataSection) -> Iterator[tuple[str, Example]]:
+        """Yields each row's location, such as "train.jsonl, line 7", and its example. It needs no tokenizer."""
+        first: tuple[str, ColumnRoles] | None = None
+        for where, raw in source.rows(partial(self._is_header, columns=section.columns)):
+            try:
+                check_limits(raw)
+                values = with_plain_names(raw)
+                roles = self.find_columns(tuple(values), section.columns)
+                example = self.parse(values, roles, section)
+            except RowError as error:
+                raise error.at(where) from None
+            first = first or (where, roles)
+            if roles is not first[1]:
+                check_no_field_lost((where, roles), first)
+                check_no_field_lost(first, (where, roles))
+            yield where, example
+
+    def _is_header(self, cells: list[str], columns: ColumnsSection) -> bool:
+        """Tells a table's header from a title above it. An ambiguous header counts, so that its error is shown."""
+        names = tuple(map(plain_name, cells))
+        if has_usual_names(names):
+            return True
+        try:
+            self.find_columns(names, columns)
+        except RowError:
+            return False
+        return True
