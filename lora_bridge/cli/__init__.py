@@ -1,4 +1,4 @@
-"""The `lora-bridge` command.
+"""Implements the `lora-bridge` command.
 
 Each subcommand is a module here with `add_arguments(parser)` and `run(arguments) -> int`. Only the chosen one is
 imported, and it imports torch inside `run`, after the checks that need none.

@@ -1,4 +1,4 @@
-"""`lora-bridge recipes`."""
+"""Implements `lora-bridge recipes`, which lists each shipped recipe with the first comment in its file."""
 
 import argparse
 from pathlib import Path

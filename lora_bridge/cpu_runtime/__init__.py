@@ -1,6 +1,6 @@
 """Runs the real Python of Megatron-Bridge, megatron-core and Transformer Engine (TE) on CPU, over gloo.
 
-An import hook points those packages' CUDA spellings at the CPU, and torch stands in for TE's compiled kernels. Nothing
+An import hook rewrites those packages' uses of CUDA to use the CPU, and plain torch replaces TE's kernels. Nothing
 on disk changes, and neither does torch: other code in the process still sees a machine without a GPU. This proves
 logic, sharding and contracts. It says nothing about kernels, FP8, stream ordering or speed.
 """
@@ -25,13 +25,13 @@ CPU_PROVIDER_SETTINGS: dict[str, Any] = {
     "moe_router_fusion": False,
     "persist_layer_norm": False,
 }
-"""What to set on a Bridge provider or a `TransformerConfig`: it turns off the fused kernels that have no stand-in."""
+"""Set these on a Bridge provider or a `TransformerConfig` to turn off the fused kernels that cannot run on CPU."""
 
 _enabled = False
 
 
 def cpu_runtime_enabled() -> bool:
-    """Whether `enable_cpu_runtime` has run in this process."""
+    """Tells whether `enable_cpu_runtime` has run in this process."""
     return _enabled
 
 

@@ -1,4 +1,4 @@
-"""The forward pass of TE's `DotProductAttention`: packed or not, with context parallelism, sinks and windows.
+"""Replaces the forward pass of TE's `DotProductAttention`, with packing, context parallelism, sinks and windows.
 
 Under context parallelism every rank gathers all keys and values, whichever exchange the layer was set up for.
 
@@ -18,18 +18,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_bridge.cpu_runtime.missing import refuse
-from lora_bridge.cpu_runtime.zigzag import zigzag_positions
 
 # Any other argument must keep its default: ignoring a bias or a cache would give a wrong result in silence.
 _HANDLED = {"self", "query_layer", "key_layer", "value_layer", "qkv_format", "attn_mask_type", "window_size"}
 _HANDLED |= {"cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded"}
-# TE reads `attention_mask` only for the mask types that are refused below. The others tune its kernels.
+# These can be ignored. TE reads `attention_mask` only for mask types that are refused below, and the rest tune kernels.
 _WITHOUT_EFFECT = {"attention_mask", "max_seqlen_q", "max_seqlen_kv", "pad_between_seqs", "num_splits"}
 _WITHOUT_EFFECT |= {"bf16_backward", "checkpoint_core_attention", "fast_zero_fill"}
 
 
 def forward_like(real_forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A forward method with the signature of this TE release's own."""
+    """Returns a CPU forward method with the signature of `real_forward`, which differs between TE releases."""
     signature = inspect.signature(real_forward)
 
     @functools.wraps(real_forward)
@@ -44,10 +43,10 @@ def forward_like(real_forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _forward(layer: Any, given: dict[str, Any]) -> Tensor:
-    layout = given.get("qkv_format") or layer.qkv_format
+    qkv_format = given.get("qkv_format") or layer.qkv_format
     mask_type = given.get("attn_mask_type") or layer.attn_mask_type
-    if mask_type == "arbitrary" or ("padding" in mask_type and layout != "thd"):
-        refuse(f"attention with the mask type {mask_type!r} in the {layout} layout")
+    if mask_type == "arbitrary" or ("padding" in mask_type and qkv_format != "thd"):
+        refuse(f"attention with the mask type {mask_type!r} in the {qkv_format} layout")
     for option in ("softcap", "return_max_logit"):
         if getattr(layer, option, None):
             refuse(f"attention with {option}")
@@ -56,22 +55,37 @@ def _forward(layer: Any, given: dict[str, Any]) -> Tensor:
     window = _window(mask_type, given.get("window_size") or layer.window_size)
     cp_size = 1 if layer.cp_group is None else layer.cp_group.size()
     if cp_size > 1:
-        _check_context_parallel(layer, given, layout, window)
+        _check_context_parallel(layer, given, qkv_format, window)
 
-    to_time_first = {"sbhd": lambda x: x, "bshd": lambda x: x.transpose(0, 1), "thd": lambda x: x[:, None]}[layout]
+    to_time_first = {"sbhd": lambda x: x, "bshd": lambda x: x.transpose(0, 1), "thd": lambda x: x[:, None]}[qkv_format]
     q_TBHD, k_TBHD, v_TBHD = (to_time_first(given[f"{name}_layer"]) for name in ("query", "key", "value"))
     if not q_TBHD.dtype == k_TBHD.dtype == v_TBHD.dtype:
         raise RuntimeError(f"Queries, keys and values differ in dtype: {q_TBHD.dtype}, {k_TBHD.dtype}, {v_TBHD.dtype}")
     if len(q_TBHD) != len(k_TBHD):
         refuse("attention with different numbers of queries and keys")
-    lengths = _packed_lengths(given) if layout == "thd" else [(len(q_TBHD) * cp_size,) * 2]
+    lengths = _packed_lengths(given) if qkv_format == "thd" else [(len(q_TBHD) * cp_size,) * 2]
 
     out_TBD = _attend_to_sequences(layer, q_TBHD, k_TBHD, v_TBHD, lengths, window).flatten(2)
-    return (out_TBD[:, 0] if layout == "thd" else to_time_first(out_TBD)).contiguous()
+    return (out_TBD[:, 0] if qkv_format == "thd" else to_time_first(out_TBD)).contiguous()
 
 
-def _check_context_parallel(layer: Any, given: dict[str, Any], layout: str, window: tuple[float, float]) -> None:
-    """Gathering would get these right, but TE refuses them on a GPU, and a rehearsal is there to find that out."""
+def zigzag_positions(length: int, cp_size: int, cp_rank: int) -> torch.Tensor:
+    """Returns the positions of a sequence that one context-parallel rank holds.
+
+    The sequence is cut into 2 * cp_size chunks. Rank r holds the r-th from the front and the r-th from the back.
+    """
+    positions = torch.arange(length)
+    if cp_size == 1:
+        return positions
+    if length % (2 * cp_size):
+        raise ValueError(
+            f"Context parallelism over {cp_size} ranks needs lengths in multiples of {2 * cp_size}: {length}"
+        )
+    return positions.view(2 * cp_size, length // (2 * cp_size))[[cp_rank, -1 - cp_rank]].flatten()
+
+
+def _check_context_parallel(layer: Any, given: dict[str, Any], qkv_format: str, window: tuple[float, float]) -> None:
+    """Raises for the settings that TE refuses on a GPU, so that a rehearsal fails where the real run would."""
     exchange = layer.cp_comm_type
     if layer.softmax_offset is not None and exchange != "a2a":
         raise ValueError(
@@ -82,14 +96,14 @@ def _check_context_parallel(layer: Any, given: dict[str, Any], layout: str, wind
             "TE runs a sliding window under context parallelism only with cp_comm_type 'a2a' or 'all_gather': "
             f"{exchange!r}"
         )
-    if layout == "thd" and any(given.get(f"cu_seqlens_{side}_padded") is None for side in ("q", "kv")):
+    if qkv_format == "thd" and any(given.get(f"cu_seqlens_{side}_padded") is None for side in ("q", "kv")):
         raise ValueError("TE needs cu_seqlens_q_padded and cu_seqlens_kv_padded under context parallelism.")
     if getattr(getattr(layer, "load_balancing_strategy", None), "name", "") == "NO_LOAD_BALANCE":
         refuse("context parallelism without the zig-zag cut")
 
 
 def _packed_lengths(given: dict[str, Any]) -> list[tuple[int, int]]:
-    """Each sequence's length over all context ranks, without and with its padding."""
+    """Returns each packed sequence's length over all context ranks, without and with its padding."""
 
     def lengths(side: str) -> list[tuple[int, int]]:
         real, padded = given.get(f"cu_seqlens_{side}"), given.get(f"cu_seqlens_{side}_padded")
@@ -103,7 +117,7 @@ def _packed_lengths(given: dict[str, Any]) -> list[tuple[int, int]]:
 
 
 def _window(mask_type: str, window_size: tuple[int, int]) -> tuple[float, float]:
-    """How far a query sees to its left and to its right."""
+    """Returns how many positions a query sees to its left and to its right."""
     left, right = (torch.inf if reach < 0 else reach for reach in window_size)
     if "causal" in mask_type:
         return left, 0
@@ -118,6 +132,7 @@ def _attend_to_sequences(
     lengths: list[tuple[int, int]],
     window: tuple[float, float],
 ) -> Tensor:
+    """Gathers the keys and values of all context ranks, and runs attention within each sequence."""
     group = layer.cp_group
     cp_size, cp_rank = (1, 0) if group is None else (group.size(), group.rank())
     bounds = [0, *torch.tensor([padded // cp_size for _, padded in lengths]).cumsum(0).tolist()]
@@ -140,7 +155,7 @@ def _attend_to_sequences(
 
 
 def _attend(layer: Any, q_QBHD: Tensor, k_KBHD: Tensor, v_KBHD: Tensor, visible_QK: Tensor) -> Tensor:
-    """A query that sees nothing, as padding does, gives zeros."""
+    """Computes masked attention for one sequence. A query that sees no key, as padding does, gives zeros."""
     q_BHQD, k_BHKD, v_BHKD = (x.permute(1, 2, 0, 3) for x in (q_QBHD, k_KBHD, v_KBHD))
     mask = visible_QK
     if layer.softmax_offset is not None:
@@ -159,6 +174,8 @@ def _attend(layer: Any, q_QBHD: Tensor, k_KBHD: Tensor, v_KBHD: Tensor, visible_
 
 
 class _GatherFromRanks(torch.autograd.Function):
+    """Stacks every rank's tensor, and in the backward pass sums all ranks' gradients for this rank's part."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group = group

@@ -1,4 +1,4 @@
-"""Keeps retargeted bytecode in the user's cache folder. In `__pycache__`, a GPU run would pick it up."""
+"""Caches the bytecode of modules that were rewritten for the CPU. In `__pycache__`, a GPU run would pick it up."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,10 @@ _COMPILER = importlib.util.MAGIC_NUMBER + bytes([sys.flags.optimize]) + Path(ret
 
 
 def retargeted_code(source: bytes, path: str, *, claim_cuda: bool) -> CodeType:
-    """`compile_retargeted`, remembered. An entry is named by all that it depends on, so none is ever stale."""
+    """Returns `compile_retargeted`'s result, from the cache if possible.
+
+    An entry's name is a hash of everything that it depends on, so none is ever stale.
+    """
     key = hashlib.sha256(b"\0".join([_COMPILER, os.fsencode(path), bytes([claim_cuda]), source])).hexdigest()
     entry = cache_folder() / "cpu-bytecode" / key
     with contextlib.suppress(OSError, EOFError, ValueError):
@@ -29,7 +32,7 @@ def retargeted_code(source: bytes, path: str, *, claim_cuda: bool) -> CodeType:
 
 
 def _write_atomically(entry: Path, content: bytes) -> None:
-    """Ranks start together and write the same entries; none may read half of one."""
+    """Writes to a temporary file and renames it, since ranks write the same entry at once and others read it."""
     entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=entry.parent, delete=False) as draft:
         draft.write(content)

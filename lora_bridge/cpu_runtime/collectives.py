@@ -1,4 +1,4 @@
-"""What NCCL can do and gloo cannot."""
+"""Provides the collectives that Megatron relies on and that NCCL supports but gloo does not."""
 
 import threading
 from typing import Any
@@ -12,7 +12,7 @@ _SHORT_MESSAGE_BYTES = 64  # a tensor's shape, but not the tensor
 def all_gather(
     tensor_list: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False
 ) -> dist.Work | None:
-    """`torch.distributed.all_gather` for parts of unequal size, as the tokens of expert tensor parallelism are."""
+    """Does `torch.distributed.all_gather` for parts of unequal size, which expert tensor parallelism sends."""
     sizes = [part.numel() for part in tensor_list]
     if len(set(sizes)) == 1:
         return dist.all_gather(tensor_list, tensor, group=group, async_op=async_op)
@@ -28,7 +28,7 @@ def all_gather(
 
 
 def batch_isend_irecv(operations: list[dist.P2POp]) -> list[dist.Work]:
-    """`torch.distributed.batch_isend_irecv` in which nobody waits for a short message to be received.
+    """Does `torch.distributed.batch_isend_irecv`, without making the sender of a short message wait for the receiver.
 
     NCCL buffers those, while a gloo send ends only once the peer receives. The interleaved pipeline schedule relies
     on the buffer when it sends shapes ahead of tensors, and would deadlock without it.

@@ -1,4 +1,4 @@
-"""`torch.cuda` as Megatron and TE see it: one device, the CPU, on which all work is already finished."""
+"""Imitates `torch.cuda` for Megatron and TE: there is one device, the CPU, and all work on it is already finished."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,22 +8,22 @@ from typing import Any
 import torch
 
 
-class _Idle(contextlib.ContextDecorator):
-    """A stream, an event, a device guard or a profiler range. CPU work is synchronous, so none has anything to do."""
+class _NoOp(contextlib.ContextDecorator):
+    """Replaces a stream, event, device guard or profiler range. CPU work is synchronous, so they have nothing to do."""
 
     cuda_stream = 0
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def __enter__(self) -> "_Idle":
+    def __enter__(self) -> "_NoOp":
         return self
 
     def __exit__(self, *exception: object) -> None:
         pass
 
-    def record_event(self, event: "_Idle | None" = None) -> "_Idle":
-        return event or _Idle()
+    def record_event(self, event: "_NoOp | None" = None) -> "_NoOp":
+        return event or _NoOp()
 
     def query(self) -> bool:
         return True
@@ -39,7 +39,7 @@ class _Idle(contextlib.ContextDecorator):
 
 
 class _DeviceRandom:
-    """The device's generator. Seeding, saving and restoring it leaves the CPU's own stream where it was."""
+    """Imitates the GPU's random generator. Seeding, saving or restoring it leaves the CPU's generator as it was."""
 
     def __init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
@@ -58,8 +58,12 @@ class _DeviceRandom:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Draws in this block come from the device's stream. CPU operators know only the default generator."""
-        own, default = self._generator, torch.default_generator
+        """Makes random operations in the block draw from this generator.
+
+        CPU operators use only torch's default generator, so this one's state is swapped into it for the block.
+        """
+        own = self._generator
+        default = torch.default_generator
         if own is default:
             yield
             return
@@ -73,6 +77,8 @@ class _DeviceRandom:
 
 
 class _Cuda(SimpleNamespace):
+    """Falls back to the real `torch.cuda` for every name that is not set on it."""
+
     def __getattr__(self, name: str) -> Any:
         return getattr(torch.cuda, name)
 
@@ -96,9 +102,9 @@ cuda = _Cuda(
     get_device_name=_returning(_PROPERTIES.name),
     get_device_properties=_returning(_PROPERTIES),
     **dict.fromkeys(("empty_cache", "set_device", "set_stream", "synchronize"), _returning(None)),
-    **dict.fromkeys(("current_stream", "default_stream"), _returning(_Idle())),
-    **dict.fromkeys(("Event", "Stream", "device", "stream"), _Idle),
-    nvtx=SimpleNamespace(range=_Idle, range_push=_returning(0), range_pop=_returning(0)),
+    **dict.fromkeys(("current_stream", "default_stream"), _returning(_NoOp())),
+    **dict.fromkeys(("Event", "Stream", "device", "stream"), _NoOp),
+    nvtx=SimpleNamespace(range=_NoOp, range_push=_returning(0), range_pop=_returning(0)),
     random=random,
     manual_seed=random.manual_seed,
     initial_seed=random.initial_seed,

@@ -1,4 +1,4 @@
-"""The enums of TE's extension.
+"""Imitates the enums of TE's compiled extension.
 
 Their members change from release to release, and TE asserts at import that its Python copies list exactly the same
 ones. So a member comes into being when TE first asks for it.
@@ -17,6 +17,8 @@ _TORCH_DTYPES = {4: torch.float32, 5: torch.float16, 6: torch.bfloat16}
 
 
 class _OpenEnum(type):
+    """The metaclass of an enum that creates each member on first access."""
+
     __members__: dict[str, Any]
 
     def __getattr__(cls, name: str) -> Any:
@@ -29,12 +31,15 @@ class _OpenEnum(type):
 
 
 def is_enum_name(name: str) -> bool:
+    """Tells whether a name in TE's extension is that of an enum, going by its spelling."""
     return _ENUM_NAME.fullmatch(name) is not None
 
 
 def open_enum(module: str, name: str) -> type:
+    """Creates an enum class that accepts any member name."""
     return _OpenEnum(name, (int,), {"__members__": {}, "__module__": module})
 
 
 def torch_dtype(te_dtype: int) -> torch.dtype:
+    """Converts a member of TE's `DType` to the torch dtype."""
     return _TORCH_DTYPES[int(te_dtype)]

@@ -1,4 +1,4 @@
-"""Modules that stand in for the compiled extensions: TE's, and Apex's for accumulating weight gradients."""
+"""Builds Python modules that replace two compiled extensions: TE's, and Apex's for accumulating weight gradients."""
 
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -33,11 +33,13 @@ _APEX_KERNELS: dict[str, Callable[..., Any]] = {
 
 
 def stand_in_modules() -> dict[str, ModuleType]:
+    """Returns the replacement modules by name, to be put in `sys.modules`."""
     modules = _module("transformer_engine_torch", _TE_KERNELS), _module("fused_weight_gradient_mlp_cuda", _APEX_KERNELS)
     return {module.__name__: module for module in modules}
 
 
 def _module(module_name: str, kernels: dict[str, Callable[..., Any]]) -> ModuleType:
+    """Builds a module that has `kernels`, and gives an enum or a placeholder for any other name."""
     module = ModuleType(module_name)
 
     def other_name(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Imports Megatron and TE retargeted at the CPU, and leaves every other package alone."""
+"""Rewrites Megatron's and TE's modules for the CPU as they are imported, and leaves every other package alone."""
 
 import gc
 import sys
@@ -14,11 +14,11 @@ from lora_bridge.cpu_runtime.replacements import AFTER_IMPORT
 
 _RETARGETED = ("megatron", "transformer_engine")
 
-# What these have loaded lasts as long as the process, so later garbage collections can skip it.
-_LARGE = ("megatron.bridge", "megatron.core", "transformer_engine.pytorch")
+# The objects that these large packages create last as long as the process, so garbage collection can skip them.
+_FREEZE_GC_AFTER = ("megatron.bridge", "megatron.core", "transformer_engine.pytorch")
 
 # GPU kernels written in Python. They import triton or onnx, which a CPU machine need not have.
-_EMPTIED = (
+_LOADED_EMPTY = (
     "transformer_engine.common.triton",
     "transformer_engine.pytorch.onnx_extensions",
     "transformer_engine.pytorch.triton",
@@ -30,7 +30,7 @@ def install() -> None:
 
 
 def _eager(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:
-    """`torch.compile` and `torch.jit.script`, with or without options. Compiling takes longer than a rehearsal."""
+    """Replaces `torch.compile` and `torch.jit.script` with a no-op, since compiling takes longer than a rehearsal."""
     return _eager if function is None else function
 
 
@@ -49,7 +49,7 @@ class _Finder(MetaPathFinder):
             return None
         if name == "transformer_engine.jax":
             raise ModuleNotFoundError("The CPU runtime covers only TE's PyTorch side.", name=name)
-        if _within(name, _EMPTIED):
+        if _within(name, _LOADED_EMPTY):
             return ModuleSpec(name, _EmptyLoader(), is_package=True)
         spec = self._find_elsewhere(name, path)
         if spec and isinstance(spec.loader, SourceFileLoader):
@@ -57,17 +57,21 @@ class _Finder(MetaPathFinder):
         return spec
 
     def _find_elsewhere(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        """Editable installs bring finders of their own, so `PathFinder` alone would miss a Megatron checkout."""
+        """Asks all the other finders for the module, since `PathFinder` alone would miss an editable install."""
         finders: list[Any] = [PathFinder, *(finder for finder in sys.meta_path if finder not in (self, PathFinder))]
         return next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
 
 
 class _EmptyLoader(Loader):
+    """Loads a module without running its source. Every name in it is a placeholder that raises when called."""
+
     def exec_module(self, module: ModuleType) -> None:
         refuse_other_names(module)
 
 
 class _RetargetingLoader(SourceFileLoader):
+    """Loads a module with its source rewritten for the CPU, then applies its entry in `AFTER_IMPORT`, if any."""
+
     def get_code(self, fullname: str) -> CodeType | None:
         source = self.get_data(self.path)
         if not retarget.needs_retargeting(source):
@@ -84,7 +88,7 @@ class _RetargetingLoader(SourceFileLoader):
         finally:
             if collecting:
                 gc.enable()
-        if module.__name__ in _LARGE:
+        if module.__name__ in _FREEZE_GC_AFTER:
             gc.freeze()
         if replace := AFTER_IMPORT.get(module.__name__):
             replace(module)

@@ -1,4 +1,4 @@
-"""Where the installer puts Transformer Engine's source, and where the CPU runtime looks for it."""
+"""Says where the installer puts Transformer Engine's source, which is where the CPU runtime looks for it."""
 
 import sysconfig
 from pathlib import Path
@@ -7,7 +7,7 @@ INSTALL_COMMAND = "python -m lora_bridge.rehearsal.install"
 
 
 def te_source_folder() -> Path:
-    """A folder of this environment that is not on `sys.path`.
+    """Returns the folder for Transformer Engine's source. It is inside this environment, but not on `sys.path`.
 
     Without its compiled extension, Transformer Engine raises RuntimeError on import. peft imports it whenever it can
     be found, so an ordinary install would break `import peft`.

@@ -1,10 +1,11 @@
-"""Kernels without a stand-in: they can be imported, and fail by name when called."""
+"""Makes placeholders for kernels that have no CPU version. They can be imported, and name themselves when called."""
 
 from types import ModuleType
 from typing import Any, NoReturn
 
 
 def refuse(what: str) -> NoReturn:
+    """Raises the error for a feature that the CPU runtime does not implement."""
     raise NotImplementedError(
         f"The CPU runtime has no stand-in for {what}. Turn off the option that needs it (FP8 or a fusion, as a rule), "
         "or run on a GPU."
@@ -12,7 +13,7 @@ def refuse(what: str) -> NoReturn:
 
 
 def placeholder(module: str, name: str) -> Any:
-    """A class or a function, going by the name's first letter, that refuses to be called."""
+    """Returns a function that raises when called, or such a class if `name` starts with a capital."""
     if name.startswith("__"):
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
 

@@ -1,4 +1,4 @@
-"""TE's LayerNorm and RMSNorm kernels, computed in fp32. T: tokens, H: the normalized width."""
+"""Implements TE's LayerNorm and RMSNorm kernels in plain torch, in fp32. T: tokens, H: the normalized width."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""TE's multi-tensor kernels, as Megatron's optimizer uses them. `skip_flag` is a one-element overflow flag."""
+"""Implements the multi-tensor TE kernels that Megatron's optimizer uses. `skip_flag` is a one-element overflow flag."""
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ def l2_norm(
 
 
 def scale(chunk_size: int, skip_flag: Tensor, tensor_lists: list[list[Tensor]], factor: float | Tensor) -> None:
+    """Writes each tensor of the first list, times `factor`, into the second, and flags values that are not finite."""
     for source, target in zip(*tensor_lists, strict=True):
         if not source.isfinite().all():
             skip_flag.fill_(1)
@@ -34,7 +35,7 @@ def adam(
     bias_correction: int,
     weight_decay: float,
 ) -> None:
-    """`tensor_lists` holds the gradients, the parameters and the two moments."""
+    """Takes one Adam or AdamW step in place. `tensor_lists` holds the gradients, the parameters and the two moments."""
     if len(tensor_lists) != 4:
         refuse("multi_tensor_adam with master weights inside the optimizer")
     correction1, correction2 = (1 - beta1**step, 1 - beta2**step) if bias_correction else (1, 1)

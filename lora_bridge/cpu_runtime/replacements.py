@@ -1,4 +1,7 @@
-"""The few functions of Megatron and TE that retargeting cannot carry to the CPU, replaced as their modules load."""
+"""Replaces the few functions of Megatron and TE that rewriting their source cannot make work on the CPU.
+
+`AFTER_IMPORT` maps a module's name to the function that patches it once it has loaded.
+"""
 
 import contextlib
 import functools
@@ -16,7 +19,7 @@ def _skip_shared_library(module: Any) -> None:
 
 
 def _use_device_generator(module: Any) -> None:
-    """These functions reach the CUDA generator through torch's private names."""
+    """Points the module's RNG functions at our generator. The originals reach CUDA's through torch's private names."""
     module._get_cuda_rng_state = device.random.get_rng_state
     module._set_cuda_rng_state = device.random.set_rng_state
     tracked_fork = module.CudaRNGStatesTracker.fork
@@ -31,7 +34,7 @@ def _use_device_generator(module: Any) -> None:
 
 
 def _convert_split_sizes(module: Any) -> None:
-    """All-to-all sizes must become numpy, and Megatron converts only those that it has to fetch from a GPU."""
+    """Makes Megatron convert all-to-all sizes to numpy, which it otherwise does only for tensors on a GPU."""
 
     def maybe_move_tensor_to_cpu(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
         return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
@@ -63,13 +66,16 @@ def _reuse_groups(module: Any) -> None:
 
 
 def _give_cross_entropy_a_signature(module: Any) -> None:
-    """megatron-core 0.21 inspects it at import. In early TE releases it is `Function.apply`, which may be a builtin."""
+    """Wraps TE's `parallel_cross_entropy` in a Python function, since megatron-core 0.21 inspects it at import.
+
+    In early TE releases it is `Function.apply`, which may be a builtin without a signature.
+    """
     if inspect.isbuiltin(apply := module.parallel_cross_entropy):
         module.parallel_cross_entropy = lambda *args: apply(*args)
 
 
 def _replace_attention(module: Any) -> None:
-    """TE's only plain-torch backend has no context parallelism."""
+    """Installs our attention, since TE's only plain-torch backend has no context parallelism."""
     module.DotProductAttention.forward = attention.forward_like(module.DotProductAttention.forward)
 
 

@@ -1,4 +1,4 @@
-"""Compiles a module's source with its CUDA spellings pointed at the CPU.
+"""Compiles a module's source with its uses of CUDA, such as `torch.cuda` and `device="cuda"`, rewritten for the CPU.
 
 The result refers to the global `STAND_INS`, which the import hook supplies. Line numbers stay as they are, so
 tracebacks and `inspect.getsource` show the real text.
@@ -19,15 +19,16 @@ _REPLACED = {
     "torch.distributed.batch_isend_irecv": "batch_isend_irecv",
 }
 _LAST_PARTS = {name.rpartition(".")[2] for name in _REPLACED}
-_TELLTALES = [word.encode() for word in ("cuda", "pin_memory", "record_stream", *_REPLACED)]
+_WORDS_TO_RETARGET = [word.encode() for word in ("cuda", "pin_memory", "record_stream", *_REPLACED)]
 
 
 def needs_retargeting(source: bytes) -> bool:
-    return any(word in source for word in _TELLTALES)
+    """Tells, by a quick search of the text, whether the source may have anything to rewrite."""
+    return any(word in source for word in _WORDS_TO_RETARGET)
 
 
 def compile_retargeted(source: bytes, path: str, *, claim_cuda: bool) -> CodeType:
-    """With `claim_cuda`, CPU tensors also answer True to `.is_cuda`."""
+    """Returns the rewritten module's code. With `claim_cuda`, its `.is_cuda` checks are also true of CPU tensors."""
     tree = _Retarget(claim_cuda).visit(ast.parse(source, path))
     return compile(tree, path, "exec", dont_inherit=True)
 

@@ -1,4 +1,4 @@
-"""Which column plays which role, from the recipe or from the names that data sets commonly use."""
+"""Decides which column holds the prompt, the completion and so on, from the recipe or from commonly used names."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _CONFLICTING_ROLES = "data.columns can name messages or prompt, with a completio
 
 @dataclass(frozen=True)
 class ColumnRoles:
-    """The plain name of the column for each role; None for a role that the rows lack."""
+    """Holds the plain name (see `plain_name`) of the column that has each role, or None if no column has it."""
 
     messages: str | None = None
     prompt: str | None = None
@@ -39,11 +39,12 @@ def _plain_names(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def with_plain_names(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns `values` with each key replaced by its `plain_name`. Raises if two keys then collide."""
     return dict(zip(_plain_names(tuple(values)), values.values(), strict=True))
 
 
 def cell(values: dict[str, Any], column: str) -> Any:
-    """The value of a column, or of a key inside one (`reward_model.ground_truth`); None if there is none."""
+    """Returns the value of a column, or of a key inside one (`reward_model.ground_truth`), or None if it is absent."""
     if column in values:
         return values[column]
     outer, _, inner = column.partition(".")
@@ -51,6 +52,7 @@ def cell(values: dict[str, Any], column: str) -> Any:
 
 
 def _named_column(names: Collection[str], columns: ColumnsSection, role: str) -> str | None:
+    """Returns the column that `data.columns` names for `role`, if any. Raises if the row lacks it."""
     wanted = getattr(columns, role)
     if wanted is None:
         return None
@@ -66,6 +68,7 @@ def _named_columns(names: Collection[str], columns: ColumnsSection, roles: tuple
 
 
 def _usual_column(names: Collection[str], candidates: tuple[str, ...], role: str) -> str | None:
+    """Returns the one of `candidates` that the row has, if any. Raises if it has several."""
     found = [name for name in candidates if name in names]
     if len(found) > 1:
         raise RowError(f"fields {_listed(found)} could each be the {role}. Choose one with data.columns.{role}.")
@@ -73,6 +76,7 @@ def _usual_column(names: Collection[str], candidates: tuple[str, ...], role: str
 
 
 def usual_completion(names: Collection[str]) -> str | None:
+    """Returns the column that has a common name for a completion, such as `output` or `answer`, if there is one."""
     return _usual_column(names, _COMPLETIONS, "completion")
 
 

@@ -1,4 +1,4 @@
-"""From rendered text to token ids, and from spans of characters to a mask of tokens."""
+"""Tokenises rendered text, and turns the spans of characters to supervise into a mask over its tokens."""
 
 import hashlib
 from bisect import bisect_left, bisect_right
@@ -6,26 +6,34 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lora_bridge.data.escapes import MARK, unescape
 from lora_bridge.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Span = tuple[int, int]
 _START, _END = itemgetter(0), itemgetter(1)
 
 
 class Rendered(NamedTuple):
-    text: str  # escaped
+    """Holds a row as the chat template wrote it, ready to tokenise."""
+
+    text: str  # still with the marks of `escapes`
     spans: Sequence[Span] = ()  # the characters to supervise
 
 
-def special_tokens(tokenizer: Any) -> dict[int, str]:
+def special_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:
+    """Returns the text of each of the tokenizer's special tokens, by id."""
     return {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
+    """Tokenises with the Rust tokenizer behind a transformers one, which reports each token's character offsets."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is None:
             raise UserError(
@@ -36,11 +44,12 @@ class Encoder:
         self._special_ids = set(special_tokens(tokenizer))
 
     def content_hash(self) -> str:
+        """Returns a hash of the tokenizer's whole definition, for the cache's key."""
         return hashlib.sha256(self._definition.encode()).hexdigest()
 
     @cached_property
     def _backend(self) -> Any:
-        """A copy of the tokenizer, as its settings are changed here."""
+        """Builds a private copy of the tokenizer, so that changing its settings does not affect the caller's."""
         from tokenizers import Tokenizer
 
         backend = Tokenizer.from_str(self._definition)
@@ -50,29 +59,35 @@ class Encoder:
         return backend
 
     def encode(self, batch: Sequence[Rendered]) -> Iterator[tuple[list[int], bytearray]]:
-        """Each text's token ids, and for each token whether it overlaps a span."""
+        """Yields each text's token ids, and a mask that is 1 for each token that overlaps a span."""
         plain = [unescape(text) if MARK in text else (text, []) for text, _ in batch]
         encodings = self._backend.encode_batch([text for text, _ in plain], add_special_tokens=False)
         for (_, spans), (text, marks), encoding in zip(batch, plain, encodings, strict=True):
             ids, offsets = encoding.ids, encoding.offsets
             if marks:
                 spans = [(start - bisect_left(marks, start), end - bisect_left(marks, end)) for start, end in spans]
-                ids, offsets = self._spell_out(text, ids, offsets, [at - count for count, at in enumerate(marks)])
+                ids, offsets = self._encode_marked_as_text(
+                    text, ids, offsets, [at - count for count, at in enumerate(marks)]
+                )
             mask = bytearray(len(ids))
             for start, end in spans:
                 first, last = bisect_right(offsets, start, key=_END), bisect_left(offsets, end, key=_START)
                 mask[first:last] = b"\1" * (last - first)
             yield ids, mask
 
-    def _spell_out(
+    def _encode_marked_as_text(
         self, text: str, ids: list[int], offsets: list[Span], marks: list[int]
     ) -> tuple[list[int], list[Span]]:
-        """Encode again, as ordinary text, each stretch between the template's special tokens that spells one."""
+        """Replaces the special tokens that came from the row's own text with ordinary tokens.
+
+        `marks` are the positions at which the row's text was escaped, so a special token with no mark inside it came
+        from the template. Each stretch between two of those is encoded again if it holds any other special token.
+        """
         specials = [index for index, token in enumerate(ids) if token in self._special_ids]
-        genuine = [i for i in specials if bisect_right(marks, offsets[i][0]) == bisect_left(marks, offsets[i][1])]
+        from_template = [i for i in specials if bisect_right(marks, offsets[i][0]) == bisect_left(marks, offsets[i][1])]
         new_ids: list[int] = []
         new_offsets: list[Span] = []
-        for before, after in pairwise([-1, *genuine, len(ids)]):
+        for before, after in pairwise([-1, *from_template, len(ids)]):
             stretch_ids, stretch_offsets = ids[before + 1 : after], offsets[before + 1 : after]
             if not self._special_ids.isdisjoint(stretch_ids):
                 start, end = stretch_offsets[0][0], stretch_offsets[-1][1]

@@ -1,4 +1,4 @@
-"""One local file: its compression, encoding and format."""
+"""Reads the rows of one local file, after working out its compression, encoding and format."""
 
 import gzip
 import io
@@ -27,7 +27,10 @@ _UNSUPPORTED = {
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each nested object the keys of all the others, as nulls; templates would print them."""
+    """Removes the null entries of nested dicts.
+
+    Arrow gives each nested object the keys of all the others, as nulls, and a chat template would print them.
+    """
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -70,6 +73,7 @@ def _read(path: Path, is_header: HeaderTest) -> Iterator[Row]:
 
 
 def read_file(path: Path, is_header: HeaderTest) -> Iterator[Row]:
+    """Yields the rows of a JSON, JSONL, CSV or Parquet file. `is_header` picks out a CSV's header line."""
     try:
         yield from _read(path, is_header)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:

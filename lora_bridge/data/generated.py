@@ -1,4 +1,4 @@
-"""Small data sets made by code, for demos and rehearsals. No prompt is in both splits."""
+"""Generates small data sets for demos and rehearsals. No prompt is in both the train and the test split."""
 
 import hashlib
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def _orders() -> _Rows:
     items = ("hat", "pen", "cup", "bag", "book", "table")
     cities = ("London", "Paris", "Berlin", "Boston")
     for index, (count, colour, item, city) in enumerate(product(counts, colours, items, cities)):
-        wording = wordings[_scramble(index) % len(wordings)]
+        wording = wordings[_stable_hash(index) % len(wordings)]
         yield {
             "question": wording.format(count=count, colour=colour, item=item, city=city),
             "answer": f"ORDER {counts.index(count) + 2} | {item} | {colour} | {city}",
@@ -48,20 +48,22 @@ def _mixed() -> _Rows:
         yield {"messages": messages, "label": turns[-1]}
 
 
-_MAKERS = {"arithmetic": _arithmetic, "mixed": _mixed, "orders": _orders}
+_GENERATORS = {"arithmetic": _arithmetic, "mixed": _mixed, "orders": _orders}
 
 
-def _scramble(value: object) -> int:
+def _stable_hash(value: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:8])
 
 
 def generated_rows(path: str, split: str) -> list[dict[str, Any]]:
-    """The rows of `generated:NAME` in a fixed, mixed order. A fifth of them are the test split."""
-    maker = _MAKERS.get(path.removeprefix(PREFIX))
-    if maker is None:
-        raise UserError(f"There is no data set {path!r}. Choose from {', '.join(PREFIX + name for name in _MAKERS)}.")
+    """Returns one split of `generated:NAME`, in a shuffled order that never changes. The test split is a fifth."""
+    generate = _GENERATORS.get(path.removeprefix(PREFIX))
+    if generate is None:
+        raise UserError(
+            f"There is no data set {path!r}. Choose from {', '.join(PREFIX + name for name in _GENERATORS)}."
+        )
     if split not in ("train", "test"):
         raise UserError(f"{path} has no split {split!r}. Choose 'train' or 'test'.")
-    rows = sorted(maker(), key=_scramble)
+    rows = sorted(generate(), key=_stable_hash)
     num_test = len(rows) // 5
     return rows[:num_test] if split == "test" else rows[num_test:]

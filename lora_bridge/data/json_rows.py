@@ -1,4 +1,8 @@
-"""JSON lines and JSON arrays, read a row at a time."""
+"""Reads JSONL files and JSON arrays one row at a time, and knows the line on which each row starts.
+
+The standard library parses each row, and this module only finds where rows begin. A streaming parser such as ijson
+would report no line numbers, refuse the NaN that pandas writes, and respell a label such as 1e5.
+"""
 
 import json
 import re
@@ -13,8 +17,8 @@ _CHUNK_CHARS = 1 << 16
 _CONTENT = re.compile(r"[^\s\ufeff]")
 
 
-class TypedNumber(float):
-    """A number that remembers its spelling, so that 1.50 is "1.50" where text is expected."""
+class _FloatWithSpelling(float):
+    """A float whose `str` is its spelling in the file, so that the answer 1.50 does not become "1.5"."""
 
     def __init__(self, spelling: str) -> None:
         self.spelling = spelling
@@ -23,7 +27,7 @@ class TypedNumber(float):
         return self.spelling
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]
@@ -31,11 +35,11 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-_DECODER = json.JSONDecoder(parse_float=TypedNumber, object_pairs_hook=_object)
+_DECODER = json.JSONDecoder(parse_float=_FloatWithSpelling, object_pairs_hook=_object_without_duplicates)
 
 
 def parse_json_cell(text: str, field: str) -> Any:
-    """The value of a field that holds JSON as text, as lists must in a table."""
+    """Parses a field that holds JSON as text, as a list of messages must in a CSV file."""
     try:
         return _DECODER.decode(text)
     except RecursionError:
@@ -44,8 +48,8 @@ def parse_json_cell(text: str, field: str) -> Any:
         raise RowError(f"field {field!r} should hold JSON, but does not ({error}).") from None
 
 
-class _Cursor:
-    """A place in a stream of JSON, of which little more than one row is held."""
+class _JsonCursor:
+    """Moves through a stream of JSON and counts its lines, with little more than one row in memory."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -57,7 +61,8 @@ class _Cursor:
         rest = self._buffer[self._position :]
         more = self._stream.read(max(_CHUNK_CHARS, len(rest)))  # Doubling keeps a long row's retries linear.
         if more:
-            self._buffer, self._position = rest + more, 0
+            self._buffer = rest + more
+            self._position = 0
         return bool(more)
 
     def _move_to(self, position: int) -> None:
@@ -65,7 +70,7 @@ class _Cursor:
         self._position = position
 
     def peek(self) -> str:
-        """The next character that is not white space; empty at the end."""
+        """Skips white space and returns the next character without consuming it, or "" at the end of the stream."""
         while not (match := _CONTENT.search(self._buffer, self._position)):
             self._move_to(len(self._buffer))
             if not self._read_more():
@@ -77,6 +82,7 @@ class _Cursor:
         self._position += 1
 
     def take_value(self) -> Any:
+        """Parses and consumes the next JSON value, reading more of the stream until it is complete."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._position)
@@ -101,8 +107,8 @@ class _Cursor:
 
 
 def read_json_rows(stream: TextIO, name: str) -> Iterator[Row]:
-    """The objects of a stream, whether they follow one another or stand in an array."""
-    cursor = _Cursor(stream)
+    """Yields the JSON objects of a stream, whether they follow one another or are the items of an array."""
+    cursor = _JsonCursor(stream)
     in_array = False
     count = 0
     while character := cursor.peek():

@@ -1,4 +1,4 @@
-"""Chat messages in OpenAI's, ShareGPT's or a spreadsheet's spelling, brought to the form that templates read."""
+"""Converts chat messages from OpenAI's or ShareGPT's format to the form that chat templates read."""
 
 from dataclasses import dataclass
 from decimal import Decimal
@@ -21,13 +21,15 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 @dataclass
 class Conversation:
+    """Holds messages in the form that chat templates read, and the tools that the assistant may call."""
+
     messages: list[Message]
-    trained: list[bool]  # one for each message
+    trained: list[bool]  # for each message, whether the loss covers it
     tools: list[Any] | None = None
 
 
 def as_text(value: Any, field: str) -> str:
-    """Text, a number as it was typed, or a list of text parts."""
+    """Converts a string, a number or a list of text parts to a string. `field` names the value in errors."""
     if isinstance(value, str):
         if not value.isascii():
             check_unicode(value, f"field {field!r}")
@@ -43,6 +45,7 @@ def as_text(value: Any, field: str) -> str:
 
 
 def check_unicode(text: str, subject: str) -> None:
+    """Raises if `text` holds bytes that were not valid UTF-8, which the file reader lets through as surrogates."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -63,7 +66,7 @@ def _part_text(part: Any, field: str, num_parts: int) -> str:
 
 
 def as_structure(value: Any, field: str) -> Any:
-    """A list or object, which may have been saved as JSON text."""
+    """Returns `value` as a list or dict, parsing it first if it was saved as JSON text."""
     if not isinstance(value, str):
         return value
     parsed = parse_json_cell(value, field) if value.strip() else None
@@ -72,6 +75,7 @@ def as_structure(value: Any, field: str) -> Any:
 
 
 def as_objects(value: Any, field: str) -> list[dict[str, Any]]:
+    """Returns `value` as a list of dicts. It may also be a single dict, or JSON text."""
     value = as_structure(value, field)
     objects = [value] if isinstance(value, dict) else value
     if not isinstance(objects, list) or not all(isinstance(item, dict) for item in objects):
@@ -91,6 +95,7 @@ def _tool_call(call: dict[str, Any], field: str) -> dict[str, Any]:
 
 
 def _message(raw: dict[str, Any], field: str) -> tuple[Message, bool]:
+    """Returns one message in the templates' form, and whether the loss covers it."""
     message = {key: value for key, value in with_plain_names(raw).items() if value is not None}
     speaker = plain_name(as_text(message.pop("role", message.pop("from", None)), f"{field}.role"))
     if speaker not in _ROLES:
@@ -116,6 +121,7 @@ def _message(raw: dict[str, Any], field: str) -> tuple[Message, bool]:
 
 
 def as_conversation(value: Any, field: str) -> Conversation:
+    """Converts the value of a column of messages to a `Conversation`."""
     raw_messages = as_objects(value, field)
     if not raw_messages:
         raise RowError(f"field {field!r} has no messages. Add some, or remove the row.")

@@ -1,8 +1,8 @@
-"""Data for reinforcement learning: prompts to sample from, with what a reward needs."""
+"""Loads data for reinforcement learning: prompts to sample from, each with what a reward needs to grade an answer."""
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +16,17 @@ from lora_bridge.data.store import Record
 from lora_bridge.data.template import Template
 from lora_bridge.recipe.schema import ColumnsSection, DataSection
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """`token_ids` end with the generation prompt. `fields` has the row's other columns, and the user's last message
-    as "prompt"."""
+    """Holds one tokenised prompt, and what a reward may read from its row.
+
+    `token_ids` end with the template's generation prompt. `fields` has the row's other columns, and the user's last
+    message under "prompt".
+    """
 
     token_ids: NDArray[np.integer]
     label: str | None
@@ -34,6 +40,8 @@ class PromptData:
 
 
 class _PromptRows(RowType[Question, Prompt]):
+    """Reads rows as prompts with an optional label."""
+
     cache_name = "_PromptTask"
     always_reported = (TOO_LONG,)
 
@@ -58,6 +66,6 @@ class _PromptRows(RowType[Question, Prompt]):
 PROMPT_ROWS = _PromptRows()
 
 
-def load_prompt_data(section: DataSection, tokenizer: Any) -> PromptData:
-    """Tokenise the prompts, or reuse the cache."""
+def load_prompt_data(section: DataSection, tokenizer: "PreTrainedTokenizerBase") -> PromptData:
+    """Returns the training and held-out prompts, tokenising them unless they are in the cache."""
     return PromptData(*load_splits(PROMPT_ROWS, section, tokenizer))

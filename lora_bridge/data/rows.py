@@ -1,4 +1,4 @@
-"""What every reader yields, and the limits on it."""
+"""Defines the raw row that every reader yields, its errors, and the limits on its size."""
 
 import re
 from typing import Any, NamedTuple
@@ -18,9 +18,10 @@ class Row(NamedTuple):
 
 
 class RowError(UserError):
-    """A fault in one row. The loop over the rows adds which."""
+    """Reports a fault in one row, from code that does not know which row it is working on."""
 
     def at(self, where: str) -> UserError:
+        """Returns the error with the row's location, such as "train.jsonl, line 7", in front."""
         return UserError(f"{where}: {self}")
 
 
@@ -33,7 +34,7 @@ def too_deep() -> RowError:
 
 
 def check_limits(value: Any) -> None:
-    """Refuse a row that is too large or too deeply nested."""
+    """Raises if a row is too large or too deeply nested."""
     size = 0
     level = [value]
     for _ in range(MAX_DEPTH + 1):
@@ -54,5 +55,5 @@ def check_limits(value: Any) -> None:
 
 
 def plain_name(name: str) -> str:
-    """A column, key or role without its letter case and spacing: ' Ground Truth' is 'ground_truth'."""
+    """Normalises the letter case and spacing of a column, key or role: ' Ground Truth' becomes 'ground_truth'."""
     return _SEPARATORS.sub("_", _INVISIBLE.sub("", name).strip().casefold())

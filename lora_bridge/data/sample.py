@@ -1,4 +1,4 @@
-"""The unit that data hands to an engine."""
+"""Defines `Sample`, the tokenised sequence that an engine scores or trains on."""
 
 from dataclasses import dataclass
 
@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One tokenised sequence. `supervised[i]` says that token i is predicted, so `supervised[0]` is False.
+    """Holds one tokenised sequence. `supervised[i]` says that the loss covers token i, so `supervised[0]` is False.
 
-    `routes` is [tokens - 1, routers, top-k]: the experts that each input token must go to. Either all samples of a call
-    have it, or none.
+    `routes`, for routing replay, is [tokens - 1, routers, top-k]: the experts that each input token must go to. Either
+    all samples of a call have it, or none.
     """
 
     token_ids: NDArray[np.integer]

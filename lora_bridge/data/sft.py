@@ -1,8 +1,8 @@
-"""Data for supervised fine-tuning: token ids, and which of them to predict."""
+"""Loads data for supervised fine-tuning: token ids, and a mask of those that the loss covers."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,9 @@ from lora_bridge.data.store import Record
 from lora_bridge.data.template import Template
 from lora_bridge.recipe.schema import ColumnsSection, DataSection
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 @dataclass(frozen=True)
 class SftData:
@@ -26,6 +29,8 @@ class SftData:
 
 
 class _SftRows(RowType[Conversation | str, Sample]):
+    """Reads rows as conversations whose assistant turns are supervised, or as plain text that is all supervised."""
+
     cache_name = "_SftTask"
     always_reported = (TOO_LONG, NOTHING_TO_SUPERVISE)
 
@@ -51,6 +56,11 @@ class _SftRows(RowType[Conversation | str, Sample]):
 SFT_ROWS = _SftRows()
 
 
-def load_sft_data(section: DataSection, tokenizer: Any, *, stop_token_ids: Collection[int] = ()) -> SftData:
-    """Tokenise the data, or reuse the cache. `stop_token_ids` end an assistant's turn, as the tokenizer's EOS does."""
+def load_sft_data(
+    section: DataSection, tokenizer: "PreTrainedTokenizerBase", *, stop_token_ids: Collection[int] = ()
+) -> SftData:
+    """Returns the training and held-out samples, tokenising them unless they are in the cache.
+
+    `stop_token_ids` are tokens that end an assistant's turn, besides the tokenizer's EOS.
+    """
     return SftData(*load_splits(SFT_ROWS, section, tokenizer, stop_token_ids))

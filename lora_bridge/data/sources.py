@@ -1,4 +1,7 @@
-"""Where rows come from: a file, generated data, or a folder or Hub name that `datasets` loads."""
+"""Finds where a recipe's rows come from: a file, generated data, or a folder or Hub name that `datasets` loads.
+
+Every source yields its `rows`, and has a `content_hash` that goes into the cache's key.
+"""
 
 import hashlib
 import re
@@ -20,6 +23,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 @dataclass
 class FileSource:
+    """Reads the rows of one local file."""
+
     path: Path
 
     def __str__(self) -> str:
@@ -38,6 +43,8 @@ class FileSource:
 
 @dataclass
 class GeneratedSource:
+    """Reads one split of `generated:NAME`."""
+
     name: str
     split: str
 
@@ -54,6 +61,8 @@ class GeneratedSource:
 
 @dataclass
 class DatasetSource:
+    """Reads one split of a folder or a Hub data set, through the `datasets` library."""
+
     name: str
     subset: str | None
     split: str
@@ -114,7 +123,7 @@ def _source(key: str, name: str, subset: str | None, split: str) -> Source:
 
 
 def find_sources(section: DataSection) -> tuple[Source, Source | None]:
-    """The training data, and the held-out data if it has a source of its own."""
+    """Returns the source of the training data, and that of the held-out data if it has one of its own."""
     train = _source("data.path", section.path, section.subset, section.split)
     if section.eval_path is not None:
         subset = section.subset if section.eval_path == section.path else None

@@ -1,4 +1,4 @@
-"""The training and held-out rows of a recipe, tokenised through the cache. SFT and GRPO differ only in a `RowType`."""
+"""Tokenises a recipe's training and held-out rows through the cache. Tasks differ only in their `RowType`."""
 
 import hashlib
 import sys
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,23 +21,29 @@ from lora_bridge.data.template import Template
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import DataSection
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 TOO_LONG = "too long"
 NOTHING_TO_SUPERVISE = "with nothing to supervise"
 _CUT = "cut to data.max_length"
 _REPORT_EVERY_ROWS = 50_000
 _BATCH_ROWS = 256
 _BATCH_CHARS = 1 << 20
-_SETTINGS = {"columns", "system_prompt", "template_args", "max_length", "too_long"}
+_KEYS_THAT_CHANGE_TOKENS = {"columns", "system_prompt", "template_args", "max_length", "too_long"}
 
 
 @dataclass(frozen=True, eq=False)
 class Split(Sequence[Item]):
-    """Tokenised rows, read from disk on demand. `fingerprint` changes only with what would be trained on."""
+    """A sequence of tokenised rows, each read from the cache when it is indexed.
+
+    `fingerprint` changes only if what would be trained on changes. Checkpoints store it to notice different data.
+    """
 
     _store: Store
     _indices: range | NDArray[np.integer]
     _from_record: Callable[[NDArray[np.int64], bytes], Item]
-    _remarks: str
+    _counts_text: str
     fingerprint: str
 
     def __len__(self) -> int:
@@ -53,16 +59,18 @@ class Split(Sequence[Item]):
         return self._from_record(*self._store.read(int(self._indices[index])))
 
     def map(self, change: Callable[[Item], Item]) -> "Split[Item]":
-        """The same rows, each changed as it is read. The fingerprint does not show the change."""
+        """Returns the same rows with `change` applied to each as it is read. The fingerprint stays the same."""
         return replace(self, _from_record=lambda token_ids, extra: change(self._from_record(token_ids, extra)))
 
     def summary(self) -> str:
-        return f"{len(self):,} rows kept, {self._remarks}"
+        """Returns a line for the log, such as "992 rows kept, 8 too long"."""
+        return f"{len(self):,} rows kept, {self._counts_text}"
 
 
 def _batches(
     row_type: RowType[Example, Any], source: Source, section: DataSection, template: Template, max_rows: int
 ) -> Iterator[list[tuple[str, Example, Rendered]]]:
+    """Yields (location, example, rendered text) in batches, since the tokenizer is faster on many texts at once."""
     batch = []
     size = 0
     for where, example in row_type.read(source, section):
@@ -74,11 +82,12 @@ def _batches(
         size += len(rendered.text)
         if len(batch) == max_rows or size > _BATCH_CHARS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     yield batch
 
 
-def _remarks(row_type: RowType[Any, Any], counts: dict[str, int]) -> str:
+def _counts_text(row_type: RowType[Any, Any], counts: dict[str, int]) -> str:
     counts = dict.fromkeys(row_type.always_reported, 0) | counts
     return ", ".join(f"{count:,} {what}" for what, count in counts.items())
 
@@ -92,7 +101,8 @@ def _records(
     limit: int | None,
     counts: Counter[str],
 ) -> Iterator[Record]:
-    template.notes = counts
+    """Yields the records of up to `limit` rows, applying `data.too_long` and counting dropped rows in `counts`."""
+    template.counts = counts
     kept = 0
     # With a limit, no row is rendered or counted beyond the last one kept.
     for batch in _batches(row_type, source, section, template, 1 if limit else _BATCH_ROWS):
@@ -121,21 +131,31 @@ def _records(
         if not counts:
             raise UserError(f"{source} has no rows. Add some, or name other data.")
         fix = f"Raise data.max_length ({section.max_length})." if counts[TOO_LONG] else "Rows need an answer or a text."
-        raise UserError(f"No row of {source} is left: {_remarks(row_type, counts)}. {fix}")
+        raise UserError(f"No row of {source} is left: {_counts_text(row_type, counts)}. {fix}")
 
 
 def load_splits(
-    row_type: RowType[Any, Item], section: DataSection, tokenizer: Any, stop_token_ids: Collection[int] = ()
+    row_type: RowType[Any, Item],
+    section: DataSection,
+    tokenizer: "PreTrainedTokenizerBase",
+    stop_token_ids: Collection[int] = (),
 ) -> tuple[Split[Item], Split[Item] | None]:
+    """Returns the training split, and the held-out split if the recipe asks for one."""
     train_source, eval_source = find_sources(section)
-    template, encoder = Template(section, tokenizer, stop_token_ids), Encoder(tokenizer)
-    settings = [row_type.cache_name, section.model_dump(include=_SETTINGS), template.identity(), encoder.content_hash()]
+    template = Template(section, tokenizer, stop_token_ids)
+    encoder = Encoder(tokenizer)
+    settings = [
+        row_type.cache_name,
+        section.model_dump(include=_KEYS_THAT_CHANGE_TOKENS),
+        template.identity(),
+        encoder.content_hash(),
+    ]
 
     def load(source: Source, limit: int | None) -> Split[Item]:
         produce = partial(_records, row_type, source, section, template, encoder, limit)
         store = cached_store([settings, source.content_hash(), limit], produce)
         return Split(
-            store, range(len(store)), row_type.from_record, _remarks(row_type, store.counts), store.fingerprint
+            store, range(len(store)), row_type.from_record, _counts_text(row_type, store.counts), store.fingerprint
         )
 
     train = load(train_source, None)
@@ -145,16 +165,19 @@ def load_splits(
 
 
 def _hold_out(whole: Split[Item], count: int) -> tuple[Split[Item], Split[Item]]:
-    """Spread over the data, which may be sorted, and the same for every training seed."""
+    """Splits `count` rows off for evaluation, and returns the rest and those.
+
+    They are drawn at random, since the data may be sorted, but with a fixed seed, so every run holds out the same.
+    """
     if count >= len(whole):
         raise UserError(f"data.eval_rows is {count}, which leaves none of the {len(whole)} rows to train on. Lower it.")
     order = permutation(len(whole), 0, 0)
 
-    def part(indices: NDArray[np.integer], name: str, remarks: str) -> Split[Item]:
+    def part(indices: NDArray[np.integer], name: str, counts_text: str) -> Split[Item]:
         fingerprint = hashlib.sha256(f"{whole.fingerprint} {name} {count}".encode()).hexdigest()
-        return Split(whole._store, np.sort(indices), whole._from_record, remarks, fingerprint)
+        return Split(whole._store, np.sort(indices), whole._from_record, counts_text, fingerprint)
 
     return (
-        part(order[:-count], "train", f"{whole._remarks}, {count:,} held out"),
+        part(order[:-count], "train", f"{whole._counts_text}, {count:,} held out"),
         part(order[-count:], "eval", "held out of the training data"),
     )

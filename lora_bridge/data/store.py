@@ -1,4 +1,4 @@
-"""The on-disk cache of tokenised rows: built once, by one process, and memory-mapped by all.
+"""Caches tokenised rows on disk. One process builds an entry, and all processes memory-map it.
 
 An entry is a folder. `tokens.bin` (int32) and `extras.bin` (bytes: a loss mask, or JSON) hold the rows end to end;
 `ends.bin` (int64) holds where each row ends in the two; `meta.json` holds their sizes, the counts and the fingerprint.
@@ -28,16 +28,20 @@ _FILES = ("tokens.bin", "extras.bin", "ends.bin")
 
 
 class Record(NamedTuple):
+    """Holds one tokenised row on its way into the cache."""
+
     token_ids: list[int]
-    extra: bytes
+    extra: bytes  # what the row type keeps besides the tokens: a loss mask, or JSON
     target: bytes  # what the fingerprint covers besides the tokens
 
 
-# Yields the rows to keep, and counts what it has to report.
+# Yields the records to cache. It counts dropped and changed rows, by reason, in the counter that it is given.
 Producer = Callable[[Counter[str]], Iterable[Record]]
 
 
 class Store:
+    """Reads one entry of the cache. Opening it raises if a file is missing or cut short."""
+
     def __init__(self, folder: Path) -> None:
         meta = json.loads((folder / "meta.json").read_bytes())
         if meta["sizes"] != [(folder / name).stat().st_size for name in _FILES]:
@@ -52,6 +56,7 @@ class Store:
         return len(self._ends) - 1
 
     def read(self, index: int) -> tuple[NDArray[np.int64], bytes]:
+        """Returns the token ids and the `extra` bytes of one record."""
         (token_start, extra_start), (token_end, extra_end) = self._ends[index : index + 2].tolist()
         return np.array(self._tokens[token_start:token_end], np.int64), self._extras[extra_start:extra_end].tobytes()
 
@@ -87,7 +92,10 @@ def _open_if_whole(folder: Path) -> Store | None:
 
 
 def cached_store(key: object, produce: Producer) -> Store:
-    """The entry for `key`, any JSON value. If there is none, or it is damaged, one caller builds it and others wait."""
+    """Opens the entry for `key`, which is any JSON value, building it from `produce` if it is missing or damaged.
+
+    Of several processes, one builds and the others wait.
+    """
     name = hashlib.sha256(json.dumps(key, default=str).encode()).hexdigest()[:32]
     folder = cache_folder() / f"data-v{FORMAT_VERSION}" / name
     if (store := _open_if_whole(folder)) is not None:

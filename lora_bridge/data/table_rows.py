@@ -1,4 +1,4 @@
-"""CSV and its relatives, as spreadsheets save them. Every cell stays text."""
+"""Reads CSV and TSV files as spreadsheets save them. Every cell stays text."""
 
 import csv
 from collections import Counter
@@ -22,7 +22,10 @@ def _lines(stream: TextIO, name: str) -> Iterator[str]:
 
 
 def _find_header(lines: list[str], is_header: HeaderTest) -> tuple[int, str]:
-    """The index of the header line, and its delimiter. Failing that the first line, so that the error lists it."""
+    """Returns the index and the delimiter of the header line.
+
+    If no line passes `is_header`, the first one is taken, so that the error that follows lists its columns.
+    """
     candidates = []
     for index, line in enumerate(lines):
         if line.strip():
@@ -36,7 +39,7 @@ def _find_header(lines: list[str], is_header: HeaderTest) -> tuple[int, str]:
 
 
 def read_table_rows(stream: TextIO, name: str, is_header: HeaderTest) -> Iterator[Row]:
-    """The rows below the first line that `is_header` accepts. Empty rows and repeats of the header are not data."""
+    """Yields the rows below the first line that `is_header` accepts, skipping empty rows and repeats of the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
     lines = _lines(stream, name)
     top = list(islice(lines, _MAX_TITLE_LINES + 1))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import date
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lora_bridge.data.encoder import Rendered, special_tokens
 from lora_bridge.data.escapes import Escaper
@@ -17,6 +17,9 @@ from lora_bridge.data.rows import RowError
 from lora_bridge.data.turns import TurnFinder
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import DataSection
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Templates that print today's date get this one, or the data would change overnight and a run could not resume.
 _DEFAULT_TODAY = "2026-01-01"
@@ -29,6 +32,7 @@ _RESERVED_ARGS = {
 
 
 def read_template_file(name: str) -> str:
+    """Returns the text of the file that `data.chat_template` names."""
     try:
         with Path(name).expanduser().open("rb") as file:
             content = file.read(_MAX_TEMPLATE_BYTES + 1)
@@ -40,6 +44,7 @@ def read_template_file(name: str) -> str:
 
 
 def _with_fixed_date(source: str, today: object) -> str:
+    """Replaces each `strftime_now(...)` in a template's source with the date `today` in that format."""
     try:
         day = date.fromisoformat(str(today))
     except ValueError:
@@ -54,9 +59,14 @@ def _with_fixed_date(source: str, today: object) -> str:
 
 
 class Template:
-    """`notes` counts the rows that were rendered in a way that their author may not expect."""
+    """Renders rows to text, and finds the spans of that text that the loss covers.
 
-    def __init__(self, section: DataSection, tokenizer: Any, stop_token_ids: Collection[int] = ()) -> None:
+    `counts` tallies, by reason, the rows that were rendered in a way that their author may not expect.
+    """
+
+    def __init__(
+        self, section: DataSection, tokenizer: "PreTrainedTokenizerBase", stop_token_ids: Collection[int] = ()
+    ) -> None:
         self._tokenizer = tokenizer
         self._args = dict(section.template_args)
         if reserved := _RESERVED_ARGS & self._args.keys():
@@ -74,14 +84,14 @@ class Template:
         self._added = [token.content for token in added.values()]
         self._stops = sorted({added[i].content for i in (*stop_token_ids, tokenizer.eos_token_id) if i in added})
         self._plain_escaper = Escaper(self._special)
-        self.notes: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
 
     def identity(self) -> list[Any]:
-        """All that the renders depend on, besides the recipe and the vocabulary."""
+        """Returns all that rendering depends on besides the recipe and the vocabulary, for the cache's key."""
         return [self._sources, self._stops, self._tokenizer.special_tokens_map, self._start_of_text]
 
     def turn_end_ids(self) -> set[int]:
-        """The tokens with which the template ends the assistant's last turn. A model's config may not list them."""
+        """Returns the tokens with which the template ends the assistant's last turn. A model's config may omit them."""
         with suppress(UserError):  # Sampling can use a template that renders prompts only.
             if self._sources:
                 return set(self._tokenizer.convert_tokens_to_ids(list(self._turn_finder.stops)))
@@ -89,6 +99,7 @@ class Template:
 
     @cached_property
     def _start_of_text(self) -> str:
+        """Returns the BOS token if the tokenizer starts every text with one, and "" otherwise."""
         bos_id = self._tokenizer.bos_token_id
         return self._tokenizer.bos_token if self._tokenizer.encode("a")[:1] == [bos_id] else ""
 
@@ -119,11 +130,14 @@ class Template:
     def _escape(self, escaper: Escaper, value: Any) -> Any:
         escaped = escaper.escape(value)
         if escaped != value and self._plain_escaper.escape(value) != value:
-            self.notes["spell a special token, which stays text"] += 1
+            self.counts["spell a special token, which stays text"] += 1
         return escaped
 
     def _plain_parts(self, conversation: Conversation, roles: list[str]) -> list[str]:
-        """The texts of an exchange with these roles; a system message goes in front of the first."""
+        """Returns the text of each message, for a model without a chat template.
+
+        The messages must have exactly these `roles`. A system message before them is joined to the first text.
+        """
         found = [message["role"] for message in conversation.messages]
         if found not in (roles, ["system", *roles]) or conversation.tools or "tool_calls" in conversation.messages[-1]:
             raise RowError("this conversation needs a chat template, and the model has none. Set data.chat_template.")
@@ -142,12 +156,14 @@ class Template:
         return Rendered(text, [(len(prompt), len(text))] if trained else [])
 
     def render_prompt(self, conversation: Conversation) -> Rendered:
+        """Renders a conversation up to the point where the assistant starts to answer."""
         if not self._sources:
             return Rendered(self._start_of_text + self._plain_parts(conversation, ["user"])[0])
         messages, tools = self._escape(self._plain_escaper, [conversation.messages, conversation.tools])
         return Rendered(self._render(messages, True, tools))
 
     def render_example(self, example: Conversation | str) -> Rendered:
+        """Renders a whole conversation or a plain text, with the spans that the loss covers."""
         if isinstance(example, str):
             return self._plain("", self._escape(self._plain_escaper, example), bool(example.strip()))
         if not any(example.trained):
@@ -165,11 +181,15 @@ class Template:
                 self._check_kept(turn, text[start:end], is_last=indices[-1] == len(messages) - 1)
                 spans.append((start, end))
         if not self._turn_finder.is_closed(text[slice(*spans[-1])]):
-            self.notes["get no stop token from the template"] += 1
+            self.counts["get no stop token from the template"] += 1
         return Rendered(text, spans)
 
     def _check_kept(self, turn: list[Message], text: str, is_last: bool) -> None:
-        """Templates pass over what they do not know, without a word. Earlier reasoning is dropped on purpose."""
+        """Checks that a turn's tool calls and final reasoning appear in its rendered `text`.
+
+        Templates silently skip fields that they do not know. A lost tool call is an error, and lost reasoning is
+        counted. The reasoning of earlier turns is not checked, since templates drop it on purpose.
+        """
         names = [call["function"]["name"] for message in turn for call in message.get("tool_calls", ())]
         for name, count in Counter(names).items():
             if text.count(name) < count:
@@ -178,4 +198,4 @@ class Template:
                     "Give each call a message of its own, or set data.chat_template to a template that knows tools."
                 )
         if is_last and turn[-1].get("reasoning_content", "").strip() not in text:
-            self.notes["have reasoning that the template leaves out"] += 1
+            self.counts["have reasoning that the template leaves out"] += 1

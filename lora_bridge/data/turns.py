@@ -30,6 +30,12 @@ _TRIAL_CALL = {
 
 
 class TurnFinder:
+    """Learns how one chat template opens and closes an assistant's turn, and finds such turns in its output.
+
+    `stops` are the tokens that end a turn. `reserved` are the strings that must be escaped in rows, so that only the
+    template can write them.
+    """
+
     def __init__(self, render: Render, added_tokens: Collection[str], special: Collection[str], stops: Collection[str]):
         self._pieces = re.compile(f"{any_of(added_tokens)}|.", re.DOTALL)
         special_token = re.compile(any_of(special))
@@ -42,14 +48,14 @@ class TurnFinder:
             double = render(_TRIAL, False)
 
         prompted = render(_TRIAL[:1], True).rpartition(question)[2]
-        user_end = self._common_start(prompted, render(_TRIAL[:1], False).rpartition(question)[2])
+        user_end = self._common_prefix(prompted, render(_TRIAL[:1], False).rpartition(question)[2])
         # Mistral's templates have no generation prompt: there the end of the user's turn opens the assistant's.
         self._opening = prompted[len(user_end) :] or prompted
         skipped = len(prompted) - len(self._opening)
         # The opening may go on beyond the header that all turns share, as with `<think>`.
         self._header = self._opening
         for text in (single, double):
-            self._header = self._common_start(self._header, text.partition(question)[2][skipped:])
+            self._header = self._common_prefix(self._header, text.partition(question)[2][skipped:])
 
         last_end = single.rpartition(answer)[2]
         earlier_end = double.partition(answer)[2].partition(next_question)[0]
@@ -63,8 +69,8 @@ class TurnFinder:
         self._closer = re.compile(any_of(filter(None, [*closers, self._separator])))
         self.reserved = [*closers, *(text for text in (self._header, self._separator) if text and text.strip())]
 
-    def _common_start(self, first: str, second: str) -> str:
-        """The longest common prefix that does not end inside an added token."""
+    def _common_prefix(self, first: str, second: str) -> str:
+        """Returns the longest common prefix that does not end inside an added token."""
         pieces = []
         for piece, other in zip(self._pieces.findall(first), self._pieces.findall(second), strict=False):
             if piece != other:
@@ -72,7 +78,8 @@ class TurnFinder:
             pieces.append(piece)
         return "".join(pieces)
 
-    def _end(self, text: str, position: int) -> int:
+    def _turn_end(self, text: str, position: int) -> int:
+        """Returns the end of the assistant's turn whose content starts at `position`."""
         while closer := self._closer.search(text, position):
             if closer.group() == self._separator:
                 return closer.start()
@@ -82,41 +89,44 @@ class TurnFinder:
                 return position
         return len(text)
 
-    def _by_header(self, text: str) -> list[Span]:
+    def _spans_after_headers(self, text: str) -> list[Span]:
         spans: list[Span] = []
         position = 0
         while self._header.strip() and (found := text.find(self._header, position)) >= 0:
             start = found + len(self._opening if text.startswith(self._opening, found) else self._header)
-            position = self._end(text, start)
+            position = self._turn_end(text, start)
             spans.append((start, position))
         return spans
 
     def is_closed(self, turn_text: str) -> bool:
+        """Tells whether a turn's text has a token or separator that ends it."""
         return bool(self._closer.search(turn_text))
 
     def find(self, text: str, messages: list[Message], render: Render) -> list[tuple[list[int], Span]]:
-        """Each turn: the indices of its messages, and its span from after the header to the end of its stop token."""
+        """Returns each assistant turn's message indices, and its span from after the header through its stop token."""
         indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         turns = [[index] for index in indices]
-        spans = self._by_header(text)
+        spans = self._spans_after_headers(text)
         if len(spans) != len(turns):
             # A template may join the assistant's consecutive messages into one turn.
-            runs = groupby(range(len(messages)), key=lambda index: messages[index]["role"])
-            joined = [list(run) for role, run in runs if role == "assistant"]
+            groups = groupby(range(len(messages)), key=lambda index: messages[index]["role"])
+            joined = [list(group) for role, group in groups if role == "assistant"]
             if len(spans) == len(joined):
                 turns = joined
             else:  # Some turns have no header, as after a tool's result in Mistral's templates.
                 prompts = (render(messages[:index], True) for index in indices)
-                spans = [(len(prompt), self._end(text, len(prompt))) for prompt in prompts if text.startswith(prompt)]
-        if len(spans) != len(turns) or self._runs_on(text, spans, ends_conversation=indices[-1] == len(messages) - 1):
+                spans = [
+                    (len(prompt), self._turn_end(text, len(prompt))) for prompt in prompts if text.startswith(prompt)
+                ]
+        if len(spans) != len(turns) or self._overruns(text, spans, ends_conversation=indices[-1] == len(messages) - 1):
             raise RowError(
                 f"cannot tell where the {len(indices)} assistant turns start and end under this chat template. "
                 "Check the order of the roles, or set data.chat_template."
             )
         return list(zip(turns, spans, strict=True))
 
-    def _runs_on(self, text: str, spans: list[Span], ends_conversation: bool) -> bool:
-        """Whether a span reaches into someone else's message."""
+    def _overruns(self, text: str, spans: list[Span], ends_conversation: bool) -> bool:
+        """Tells whether a span reaches into the next turn or into another role's message."""
         overlap = any(end > start for (_, end), (start, _) in pairwise(spans))
         start, end = spans[-1]
         return overlap or (not ends_conversation and end == len(text) and not self.is_closed(text[start:]))

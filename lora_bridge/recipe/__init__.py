@@ -1,4 +1,4 @@
-"""Recipes: validated YAML with `extends` and `key=value` overrides. No torch. docs/recipes.md describes them."""
+"""Loads recipes: validated YAML with `extends` and `key=value` overrides (see docs/recipes.md). It imports no torch."""
 
 from lora_bridge.recipe.loading import dump_recipe, load_recipe
 from lora_bridge.recipe.locations import shipped_recipes

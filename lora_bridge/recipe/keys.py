@@ -1,4 +1,4 @@
-"""The schema as a flat table of dotted keys, and how a typed value is read for each."""
+"""Flattens the schema into dotted keys such as `train.lr`, and converts what a user typed to each key's type."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from lora_bridge.recipe.schema import Recipe, Section
 from lora_bridge.recipe.yaml_text import Unquoted, guess_types, parse_yaml
 
 # What PEFT, TRL and Megatron call our keys, where the spelling alone would not lead there.
-_FOREIGN_NAMES = {
+_OTHER_TOOLS_NAMES = {
     "r": "lora.rank",
     "dim": "lora.rank",
     "target_modules": "lora.targets",
@@ -31,16 +31,21 @@ _FOREIGN_NAMES = {
 
 @dataclass(frozen=True)
 class RecipeKey:
+    """Describes one dotted key, and reads values for it."""
+
     name: str
     field: FieldInfo
 
     @property
     def kinds(self) -> set[Any]:
-        """The outer types that the key takes: str, list, dict, NoneType, Literal, int, ..."""
-        return {get_origin(choice) or choice for choice in _choices(self.field.annotation)}
+        """Returns the outer types that the key accepts, such as str, list, dict, NoneType, Literal or int."""
+        return {get_origin(choice) or choice for choice in _union_members(self.field.annotation)}
 
     def parse_override(self, text: str) -> Any:
-        """What follows `key=`. Only a list or mapping goes through YAML, so that `:` and `#` stay in text."""
+        """Parses the text after `key=` on the command line.
+
+        Text values and unquoted lists bypass YAML, which would give `:`, `#` and `*` a meaning.
+        """
         if self.kinds & {list, tuple} and not re.search("['\"]", text):
             # YAML would take the wildcard in [*.q_proj] for an alias.
             return Unquoted(re.sub(r"^\[(.*)\]$", r"\1", text.strip()))
@@ -49,17 +54,18 @@ class RecipeKey:
         return parse_yaml(text, f"override {self.name}") if text.strip() else Unquoted("")
 
     def read(self, value: Any) -> Any:
-        """`value` as the key's type, or a UserError."""
+        """Converts `value` to the key's type and validates it. Raises a UserError that says what is wrong."""
         adapter: TypeAdapter[Any] = TypeAdapter(self.field.rebuild_annotation(), config=Section.model_config)
         try:
-            typed = adapter.validate_python(self._interpret(value))
+            typed = adapter.validate_python(self._coerce(value))
         except ValidationError as error:
             raise UserError(self._explain(value, error)) from None
         if isinstance(typed, str) and not typed.strip() and NoneType not in self.kinds:
             raise UserError(f"{self.name} is empty. Give it a value.")
         return typed
 
-    def _interpret(self, value: Any) -> Any:
+    def _coerce(self, value: Any) -> Any:
+        """Decides from the key's type whether an unquoted scalar means null, a list, text, a number or a boolean."""
         kinds = self.kinds
         is_null = isinstance(value, Unquoted) and value.is_null
         if NoneType in kinds and (is_null or (value in ("none", "None") and str not in kinds)):
@@ -82,46 +88,48 @@ class RecipeKey:
         return guessed
 
     def _explain(self, value: Any, error: ValidationError) -> str:
+        """Rewrites pydantic's errors as one sentence about this key, with a hint where there is one."""
         reasons = dict.fromkeys(re.sub(r", (unable|got) .*", "", detail["msg"]) for detail in error.errors())
         reason = "; ".join(reasons).replace("; Input should be", ", or").replace("Input should", "it should")
         reason = reason.replace("Field required", "it has too few items").replace(" after validation", "")
         shown = repr(value) if len(repr(value)) <= 80 else f"{repr(value)[:77]}..."
         hint = ""
         if isinstance(value, str):
-            words = [w for c in _choices(self.field.annotation) if get_origin(c) is Literal for w in get_args(c)]
+            words = [w for c in _union_members(self.field.annotation) if get_origin(c) is Literal for w in get_args(c)]
             hint = did_you_mean(value.lower(), map(str, words))
             if re.fullmatch(r"[-+]?\d+,[\d,.eE-]+", value):
                 hint = " Write numbers without commas, with a point for decimals."
         return f"{self.name} cannot be {shown}: {reason[0].lower()}{reason[1:]}.{hint}"
 
 
-def _choices(annotation: Any) -> list[Any]:
+def _union_members(annotation: Any) -> list[Any]:
     if get_origin(annotation) is Annotated:
-        return _choices(get_args(annotation)[0])
+        return _union_members(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
-        return [choice for member in get_args(annotation) for choice in _choices(member)]
+        return [choice for member in get_args(annotation) for choice in _union_members(member)]
     return [annotation]
 
 
-def _walk(section: type[Section], prefix: str = "") -> Iterator[RecipeKey]:
+def _keys_of(section: type[Section], prefix: str = "") -> Iterator[RecipeKey]:
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _walk(field.annotation, f"{prefix}{name}.")
+            yield from _keys_of(field.annotation, f"{prefix}{name}.")
         else:
             yield RecipeKey(prefix + name, field)
 
 
-KEYS = {key.name: key for key in _walk(Recipe)}
+KEYS = {key.name: key for key in _keys_of(Recipe)}
 SECTIONS = {name.rpartition(".")[0] for name in KEYS} - {""}
 
 
 def mapping_that_holds(name: str) -> RecipeKey | None:
-    """The mapping key, such as megatron.provider, of which `name` is an entry."""
+    """Returns the dict-valued key of which `name` is an entry, as `megatron.provider` for `megatron.provider.x`."""
     return next((key for key in KEYS.values() if name.startswith(f"{key.name}.") and dict in key.kinds), None)
 
 
 def describe_unknown(name: str) -> str:
-    nearest = _nearest(name[:100].lower().replace("-", "_").replace(" ", "_"))
+    """Returns the message for a key that does not exist, with the keys that may have been meant."""
+    nearest = _nearest_keys(name[:100].lower().replace("-", "_").replace(" ", "_"))
     if nearest:
         return f"unknown key {name[:100]!r}. Did you mean {' or '.join(map(repr, nearest))}?"
     section = name.rpartition(".")[0]
@@ -130,14 +138,14 @@ def describe_unknown(name: str) -> str:
     return f"unknown key {name[:100]!r}. {fix}"
 
 
-def _nearest(name: str) -> list[str]:
-    """The right name elsewhere comes first, then a near name in this section, then a near name anywhere."""
+def _nearest_keys(name: str) -> list[str]:
+    """Suggests keys for `name`: the same name in another section, else a similar one here, else one anywhere."""
     names = [*KEYS, *sorted(SECTIONS), "extends"]
     section, _, leaf = name.rpartition(".")
     if same := [other for other in names if other.replace(".", "_") in (name.replace(".", "_"), leaf)]:
         return same
-    if leaf in _FOREIGN_NAMES:
-        return [_FOREIGN_NAMES[leaf]]
+    if leaf in _OTHER_TOOLS_NAMES:
+        return [_OTHER_TOOLS_NAMES[leaf]]
     if misplaced := [other for other in names if other.rpartition(".")[2] == leaf]:
         return get_close_matches(name, misplaced, n=1, cutoff=0.8) or misplaced
     neighbours = [other for other in names if other.rpartition(".")[0] == section]

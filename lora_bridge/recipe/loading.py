@@ -1,4 +1,4 @@
-"""Lays a recipe's ancestors, the recipe and its overrides over each other, and writes the result out."""
+"""Builds a recipe from its file, the files that it extends and its overrides, and writes a recipe out as YAML."""
 
 import os
 import re
@@ -35,36 +35,43 @@ _SOURCE_KEYS = ["data.subset", "data.split", "data.eval_split", *_COLUMN_KEYS]
 def load_recipe(
     name_or_file: str | os.PathLike[str], overrides: Iterable[str] = (), *, defaults: Mapping[str, Any] | None = None
 ) -> Recipe:
-    """A shipped recipe or a file, with `key=value` overrides. One UserError lists every mistake."""
-    draft, path = _Draft(), None
-    with draft.collecting():
+    """Loads a shipped recipe by name, or a file, and applies `key=value` overrides.
+
+    `defaults` gives values, by dotted key, for keys that neither a file nor an override sets. One UserError lists every
+    mistake.
+    """
+    builder = _RecipeBuilder()
+    path = None
+    with builder.collect_errors():
         path = find_recipe(os.fspath(name_or_file))
-        draft.add_file(path)
+        builder.add_file(path)
         name = re.sub(r"(\.ya?ml|\.json)?(\.gz)?$", "", path.name, flags=re.I)
-        draft.values.setdefault("output_dir", absolute(f"runs/{name}"))
+        builder.values.setdefault("output_dir", absolute(f"runs/{name}"))
     for override in overrides:
-        with draft.collecting():
-            draft.add_override(override)
+        with builder.collect_errors():
+            builder.add_override(override)
     for key, value in (defaults or {}).items():
-        draft.add_default(key, value)
-    return draft.finish(str(path))
+        builder.add_default(key, value)
+    return builder.finish(str(path))
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    """YAML with every key, from which `load_recipe` gives the same recipe in any working directory."""
+    """Returns YAML with every key, from which `load_recipe` gives the same recipe in any working directory."""
     return format_yaml({"format_version": FORMAT_VERSION, **recipe.model_dump(mode="json")})
 
 
-class _Draft:
-    """The values so far, by dotted key, and the mistakes found on the way."""
+class _RecipeBuilder:
+    """Collects values by dotted key, later ones replacing earlier ones, and the mistakes found on the way."""
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
+        # For each key, where it was set (for messages), and the folder that its relative paths start from.
         self.origins: dict[str, tuple[str, Path | None]] = {}
         self.problems: list[str] = []
 
     @contextmanager
-    def collecting(self, where: str = "") -> Iterator[None]:
+    def collect_errors(self, where: str = "") -> Iterator[None]:
+        """Records a UserError from the block and carries on, so that all mistakes are reported together."""
         try:
             yield
         except UserError as error:
@@ -73,6 +80,7 @@ class _Draft:
             self.problems.append(f"{where}: {error}" if where else str(error))
 
     def add_file(self, path: Path, descendants: tuple[Path, ...] = ()) -> None:
+        """Adds the file's parent, then the file. `descendants` are the files that led here through `extends`."""
         document = parse_yaml(read_text(path), str(path))
         if not isinstance(document, dict):
             raise UserError(f"{path}: a recipe is a YAML mapping, with lines such as 'extends: NAME' or 'task: sft'.")
@@ -82,13 +90,13 @@ class _Draft:
                 f"{path}: format_version is {version!r}, and this lora_bridge reads {FORMAT_VERSION}. Upgrade it."
             )
         if (parent := document.pop("extends", None)) is not None and guess_types(parent) is not None:
-            with self.collecting(f"{path}, extends"):
+            with self.collect_errors(f"{path}, extends"):
                 self._add_parent(parent, (*descendants, path))
             self.values.pop("output_dir", None)
         lines: dict[str, int] = {}
         for name, value, line in _flatten(document):
             where = f"{path}, line {line}"
-            with self.collecting(where):
+            with self.collect_errors(where):
                 if name in lines:
                     raise UserError(f"the key {name!r} is already on line {lines[name]}. Keep one of the two.")
                 lines[name] = line
@@ -97,6 +105,7 @@ class _Draft:
                 return
 
     def add_override(self, override: str) -> None:
+        """Adds one `key=value` from the command line. The value of a section may be a mapping of its keys."""
         name, equals, text = override.partition("=")
         name = name.strip()
         if not equals or not name:
@@ -114,7 +123,7 @@ class _Draft:
         is_section = name in SECTIONS and isinstance(value, dict)
         has_keys = is_section and not _empties_columns(name, value)
         for key, item, _ in _flatten(value, f"{name}.") if has_keys else [(name, value, 0)]:
-            with self.collecting(where):
+            with self.collect_errors(where):
                 if is_section or name not in SECTIONS:
                     self._set(key, item, where, None)
                 else:
@@ -124,14 +133,15 @@ class _Draft:
         """Sets a key unless a file or an override has set it."""
         if name not in self.values:
             where = f"default {name}"
-            with self.collecting(where):
+            with self.collect_errors(where):
                 self._set(name, value, where, None)
 
     def finish(self, source: str) -> Recipe:
+        """Resolves the input paths and returns the validated recipe, or raises with every mistake found."""
         for name in INPUT_PATH_KEYS:
             if isinstance(self.values.get(name), str):
                 where, folder = self.origins[name]
-                with self.collecting(where):
+                with self.collect_errors(where):
                     self.values[name] = resolve_input(self.values[name], folder)
         # After another mistake, a key may be missing only because it was mistyped or its file unreadable.
         if not self.problems:
@@ -159,13 +169,14 @@ class _Draft:
         self.add_file(parent, chain)
 
     def _set(self, name: str, value: Any, where: str, folder: Path | None) -> None:
+        """Validates and stores one value. `where` is its origin for messages, and `folder` that of its file, if any."""
         if holds_secret(name, value):
             raise UserError(
                 f"{name} seems to hold a credential, and recipes are printed and saved. "
                 "Put it in the environment instead, such as in HF_TOKEN or WANDB_API_KEY."
             )
         if _empties_columns(name, value):
-            self._forget(_COLUMN_KEYS)
+            self._unset(_COLUMN_KEYS)
             return
         if name in SECTIONS:
             raise UserError(_describe_section(name))
@@ -173,10 +184,10 @@ class _Draft:
             key = KEYS[name]
             value = key.read(value)
             if key.kinds == {dict} and value:
-                value = self._entries(key) | value
+                value = self._current_entries(key) | value
         elif holder := mapping_that_holds(name):
             key = holder
-            value = self._entries(key) | key.read({name.removeprefix(f"{key.name}."): value})
+            value = self._current_entries(key) | key.read({name.removeprefix(f"{key.name}."): value})
         else:
             raise UserError(describe_unknown(name))
         if name in _OUTPUT_PATH_KEYS and value is not None:
@@ -185,18 +196,18 @@ class _Draft:
             value = absolute(value)
         if name == "data.path" and value != self.values.get(name) and not is_shipped_folder(folder):
             # What a shipped recipe says of its own data is not true of the user's.
-            self._forget([k for k in _SOURCE_KEYS if k in self.origins and is_shipped_folder(self.origins[k][1])])
+            self._unset([k for k in _SOURCE_KEYS if k in self.origins and is_shipped_folder(self.origins[k][1])])
         if key.name == "grpo.reward":
             value = resolve_reward(value, folder)
         self.values[key.name] = value
         self.origins[key.name] = (where, folder)
 
-    def _forget(self, names: Iterable[str]) -> None:
+    def _unset(self, names: Iterable[str]) -> None:
         for name in names:
             self.values.pop(name, None)
             self.origins.pop(name, None)
 
-    def _entries(self, key: RecipeKey) -> dict[str, Any]:
+    def _current_entries(self, key: RecipeKey) -> dict[str, Any]:
         current = self.values.get(key.name, key.field.default)
         # Where a key takes a name or weights by name, a name alone has weight 1.
         return {current: 1.0} if isinstance(current, str) else dict(current or {})
@@ -212,7 +223,7 @@ def _empties_columns(name: str, value: Any) -> bool:
 
 
 def _flatten(mapping: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any, int]]:
-    """The dotted name, value and line of everything in `mapping` that is not a section."""
+    """Yields the dotted name, the value and the line of each key in `mapping`, descending into sections."""
     for key, value in mapping.items():
         name = prefix + key
         if name in SECTIONS and isinstance(value, dict) and not _empties_columns(name, value):
@@ -222,6 +233,7 @@ def _flatten(mapping: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def _nest(values: dict[str, Any]) -> dict[str, Any]:
+    """Turns a dict with dotted keys back into nested dicts."""
     nested: dict[str, Any] = {}
     for name, value in values.items():
         *sections, leaf = name.split(".")

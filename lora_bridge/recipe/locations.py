@@ -1,4 +1,4 @@
-"""Where recipes are, and what the paths inside them point to."""
+"""Finds recipe files, and resolves the paths that are written inside them."""
 
 import glob
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lora_bridge.errors import UserError, did_you_mean
 
-# Some may also be something other than a path: a Hub name or generated:NAME.
+# The keys that name something to read. Besides a path, some take a Hub name or generated:NAME.
 INPUT_PATH_KEYS = ("model.path", "data.path", "data.eval_path", "data.chat_template", "lora.init_from")
 
 _PACKAGED = Path(__file__).resolve().parent / "shipped"
@@ -15,7 +15,7 @@ _SHIPPED_FOLDER = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[2] / "r
 
 
 def shipped_recipes() -> dict[str, Path]:
-    """The file of each recipe that comes with the package, by name."""
+    """Returns the file of each recipe that comes with the package, by name."""
     return dict(sorted((path.stem, path) for path in _SHIPPED_FOLDER.glob("*.yaml")))
 
 
@@ -24,7 +24,10 @@ def is_shipped_folder(folder: Path | None) -> bool:
 
 
 def find_recipe(name_or_file: str, folder: Path | None = None) -> Path:
-    """A shipped recipe by its exact name, else a file. `folder` is that of the recipe which names it, if any."""
+    """Returns the shipped recipe with exactly this name, or else the file at this path.
+
+    `folder` is where the recipe that extends it lies, if there is one.
+    """
     shipped = shipped_recipes()
     if name_or_file in shipped:
         return shipped[name_or_file]
@@ -42,13 +45,17 @@ def find_recipe(name_or_file: str, folder: Path | None = None) -> Path:
 
 
 def absolute(path: str, folder: Path | None = None) -> str:
+    """Returns `path` as an absolute path, with `~` expanded, starting from `folder` or the working directory."""
     joined = Path(folder or "", os.path.expanduser(path)).absolute()
     # Dropping "link/.." from the text would name another folder than the system does.
     return os.path.realpath(joined) if ".." in joined.parts else str(joined)
 
 
 def resolve_input(text: str, folder: Path | None) -> str:
-    """`text` as an absolute path if it names something in `folder` or the working directory, else unchanged."""
+    """Makes `text` an absolute path if it names something in `folder` or the working directory.
+
+    Text that starts with `~`, `./` or `../` is always a path. Anything else stays as it is, since it may be a Hub name.
+    """
     if not text.strip() or "\0" in text or re.match(r"generated:|\w+://", text):
         return text
     bases = filter(None, (folder, Path.cwd()))
@@ -61,7 +68,7 @@ def resolve_input(text: str, folder: Path | None) -> str:
 
 
 def resolve_reward(spec: str | dict[str, float], folder: Path | None) -> str | dict[str, float]:
-    """`spec` with the file of each `file.py:name` resolved."""
+    """Returns `spec` with the file in each `file.py:name` resolved as `resolve_input` does."""
 
     def resolve(name: str) -> str:
         file, _, function = name.rpartition(":")

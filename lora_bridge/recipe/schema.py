@@ -1,4 +1,4 @@
-"""The keys of a recipe, with their types and defaults. No torch."""
+"""Declares the keys of a recipe, with their types and defaults. docs/recipes.md says what each one means."""
 
 from typing import Annotated, Any, Literal
 
@@ -11,6 +11,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Section(BaseModel):
+    """The base of every part of a recipe. It is immutable, and refuses unknown keys, NaN and infinity."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
@@ -137,6 +139,8 @@ class LogSection(Section):
 
 
 class Recipe(Section):
+    """Holds every setting of one training run."""
+
     task: Literal["sft", "grpo"] = "sft"
     engine: Literal["auto", "transformers", "megatron"] = "auto"
     output_dir: str
@@ -151,4 +155,5 @@ class Recipe(Section):
     log: LogSection = LogSection()
 
     def lora_spec(self) -> LoraSpec:
+        """Returns the `lora` section as the `LoraSpec` that `inject` takes, seeded with `train.seed`."""
         return LoraSpec(**self.lora.model_dump(exclude={"b_lr_ratio", "init_from"}), seed=self.train.seed)

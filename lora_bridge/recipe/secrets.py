@@ -15,6 +15,7 @@ _SECRET_TEXT = re.compile(
 
 
 def holds_secret(name: str, value: Any) -> bool:
+    """Tells whether a key's name, or anything in its value, looks like a password, token or API key."""
     if isinstance(value, dict):
         return any(holds_secret(key, item) for key, item in value.items())
     if isinstance(value, list):
@@ -23,4 +24,5 @@ def holds_secret(name: str, value: Any) -> bool:
 
 
 def redact(text: str) -> str:
+    """Replaces everything in `text` that looks like a credential with `***`."""
     return _SECRET_TEXT.sub("***", text)

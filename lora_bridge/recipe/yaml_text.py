@@ -1,6 +1,8 @@
-"""YAML in and out, with limits on its size, and with scalars left as typed until a key's type is known.
+"""Reads and writes a recipe's YAML, with limits on its size, and leaves scalars as typed until a key's type is known.
 
-PyYAML alone would read `1e-4` as text, `007` as 7 and `no` as false, and keep the last of two equal keys.
+PyYAML parses the text into nodes, and this module turns the nodes into values. PyYAML's own loaders cannot: `safe_load`
+reads `1e-4` as text, `007` as 7 and `no` as false, and `BaseLoader` cannot tell `null` from `"null"`. Both keep the
+last of two equal keys, forget line numbers, and put no limit on what aliases expand to.
 """
 
 import gzip
@@ -28,7 +30,7 @@ _NUMBER = re.compile(r"[-+]?([0-9]{1,40}(_[0-9]{1,40})*(\.[0-9]*)?|\.[0-9]+)([eE
 
 
 class Unquoted(str):
-    """A scalar written without quotes: text, a number, a boolean or null, as its key requires."""
+    """Marks a scalar that was written without quotes. It may mean text, a number, a boolean or null."""
 
     @property
     def is_null(self) -> bool:
@@ -36,13 +38,13 @@ class Unquoted(str):
 
 
 class Key(str):
-    """A mapping's key, which remembers its line."""
+    """A mapping's key that remembers its line, for error messages."""
 
     line: int
 
 
 def guess_types(value: Any) -> Any:
-    """`value` with each unquoted scalar turned into what it looks like, for keys that have no declared type."""
+    """Converts each unquoted scalar in `value` to what it looks like, for keys that have no declared type."""
     if isinstance(value, dict):
         return {str(key): guess_types(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -57,7 +59,7 @@ def guess_types(value: Any) -> Any:
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32, gzipped or not."""
+    """Returns the text of a recipe file, which may be UTF-8, UTF-16 or UTF-32, and may be gzipped."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -75,29 +77,34 @@ def read_text(path: Path) -> str:
 
 
 def parse_yaml(text: str, source: str) -> Any:
-    """Dicts with `Key`s, lists, text and `Unquoted` scalars. None if `text` has only comments."""
+    """Parses one document into dicts with `Key`s, lists, strings and `Unquoted` scalars, or None if it is empty.
+
+    `source` names the file or override in errors.
+    """
     try:
-        documents = [node for node in _compose(text) if node.value != ""]
+        documents = [node for node in yaml.compose_all(text, _Composer) if node.value != ""]
         if len(documents) > 1:
-            raise _refusal("a second YAML document starts here. Remove the '---' above it", documents[1].start_mark)
-        return _Expander().expand(documents[0], depth=0) if documents else None
+            raise _yaml_error("a second YAML document starts here. Remove the '---' above it", documents[1].start_mark)
+        return _ValueBuilder().build(documents[0], depth=0) if documents else None
     except yaml.MarkedYAMLError as error:
         # PyYAML's own message quotes the line, which might hold a secret.
-        raise UserError(_describe(error, text, source)) from None
+        raise UserError(_error_message(error, text, source)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UserError(f"{source}, line {line}: remove the control character U+{error.character:04X}.") from None
 
 
 def format_yaml(value: Any) -> str:
+    """Returns `value` as YAML, with quotes around any text that would otherwise be read back as another type."""
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES)
 
 
-def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+def _yaml_error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-def _describe(error: yaml.MarkedYAMLError, text: str, source: str) -> str:
+def _error_message(error: yaml.MarkedYAMLError, text: str, source: str) -> str:
+    """Returns a message with the line of a YAML error and its likely fix."""
     where = f"{source}, line {error.problem_mark.line + 1}" if error.problem_mark else source
     problem = str(error.problem)
     if type(error) is yaml.MarkedYAMLError:
@@ -122,12 +129,14 @@ def _describe(error: yaml.MarkedYAMLError, text: str, source: str) -> str:
 
 def _check_limits(depth: int, num_values: int, mark: Any) -> None:
     if depth > MAX_DEPTH:
-        raise _refusal(f"a recipe may be nested at most {MAX_DEPTH} deep, aliases included", mark)
+        raise _yaml_error(f"a recipe may be nested at most {MAX_DEPTH} deep, aliases included", mark)
     if num_values > MAX_VALUES:
-        raise _refusal(f"a recipe may have at most {MAX_VALUES:,} keys and values, with its aliases expanded", mark)
+        raise _yaml_error(f"a recipe may have at most {MAX_VALUES:,} keys and values, with its aliases expanded", mark)
 
 
 class _Composer(yaml.BaseLoader):
+    """Makes PyYAML tag unquoted scalars without guessing their type, and stop at the limits on depth and size."""
+
     depth = 0
     num_values = 0
 
@@ -143,51 +152,53 @@ class _Composer(yaml.BaseLoader):
         return node
 
 
-def _compose(text: str) -> list[yaml.Node]:
-    return list(yaml.compose_all(text, _Composer))
-
-
-class _Expander:
-    """Copies each alias out, and so counts again."""
+class _ValueBuilder:
+    """Turns YAML nodes into values. It copies what each alias refers to, so it checks the limits a second time."""
 
     def __init__(self) -> None:
         self.num_values = 0
         self.num_characters = 0
 
-    def expand(self, node: yaml.Node, depth: int) -> Any:
+    def build(self, node: yaml.Node, depth: int) -> Any:
         self.num_values += 1
         _check_limits(depth, self.num_values, node.start_mark)
         tag = node.tag.removeprefix(_CORE_TAG)
         if tag not in (_UNQUOTED_TAG, *_CORE_TYPES):
-            raise _refusal(f"recipes do not use the tag {tag!r}. Write a plain value", node.start_mark)
+            raise _yaml_error(f"recipes do not use the tag {tag!r}. Write a plain value", node.start_mark)
         if isinstance(node, yaml.SequenceNode):
-            return [self.expand(item, depth + 1) for item in node.value]
+            return [self.build(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, depth + 1)
         self.num_characters += len(node.value)
         if self.num_characters > MAX_BYTES:
-            raise _refusal(f"a recipe may have at most {MAX_BYTES // 1024} KiB, aliases expanded", node.start_mark)
+            raise _yaml_error(f"a recipe may have at most {MAX_BYTES // 1024} KiB, aliases expanded", node.start_mark)
         return node.value if tag == "str" else Unquoted(node.value)
 
     def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[Key, Any]:
+        """Builds a dict, refusing duplicate keys and applying YAML's merge key `<<`."""
         mapping: dict[Key, Any] = {}
         merged: dict[Key, Any] = {}
         for key_node, value_node in node.value:
             if not isinstance(key_node, yaml.ScalarNode):
-                raise _refusal("a key must be text. Put quotes around a value with '{{' in it", key_node.start_mark)
-            key, value = Key(self.expand(key_node, depth)), self.expand(value_node, depth)
+                raise _yaml_error("a key must be text. Put quotes around a value with '{{' in it", key_node.start_mark)
+            key = Key(self.build(key_node, depth))
             key.line = key_node.start_mark.line + 1
+            value = self.build(value_node, depth)
             is_below = value_node.start_mark.line > key_node.start_mark.line
             if is_below and isinstance(value, Unquoted) and re.match(r"[\w.]+:\xa0", value_node.value):
-                raise _refusal("a no-break space follows the colon. Replace it with a plain one", value_node.start_mark)
+                raise _yaml_error(
+                    "a no-break space follows the colon. Replace it with a plain one", value_node.start_mark
+                )
             if key == "<<" and key_node.tag == _UNQUOTED_TAG:
                 for other in value if isinstance(value, list) else [value]:
                     if not isinstance(other, dict):
-                        raise _refusal("'<<' takes a mapping, or a list of mappings", key_node.start_mark)
+                        raise _yaml_error("'<<' takes a mapping, or a list of mappings", key_node.start_mark)
                     merged = other | merged
             elif key in mapping:
                 first = next(other.line for other in mapping if other == key)
-                raise _refusal(f"the key {key!r} is already on line {first}. Keep one of the two", key_node.start_mark)
+                raise _yaml_error(
+                    f"the key {key!r} is already on line {first}. Keep one of the two", key_node.start_mark
+                )
             else:
                 mapping[key] = value
         return mapping | {key: value for key, value in merged.items() if key not in mapping}

@@ -1,6 +1,6 @@
-"""`python -m lora_bridge.rehearsal.install`: adds what Megatron needs to run on CPU to the current environment.
+"""Installs what Megatron needs to run on CPU into the current environment: `python -m lora_bridge.rehearsal.install`.
 
-No extra can express this. Megatron-Bridge's own requirements need a CUDA toolchain, so it goes in without them, and
+A pip extra cannot do this. Megatron-Bridge's own requirements need a CUDA toolchain, so it goes in without them, and
 Transformer Engine's source must stay off `sys.path`.
 """
 
@@ -36,7 +36,7 @@ else:  # Bridge 0.8 and megatron-core 0.21 need Python 3.12
 
 
 def pending_installs() -> list[list[str]]:
-    """The arguments of each `pip install` that this environment still needs."""
+    """Returns the arguments of each `pip install` that this environment still needs."""
     if importlib.util.find_spec("transformer_engine") is not None:
         raise UserError(
             "This environment already has Transformer Engine, so nothing was changed: these pins could break a GPU "

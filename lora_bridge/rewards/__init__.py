@@ -1,4 +1,4 @@
-"""Rewards for GRPO: built-in checkers, users' functions and weighted sums. No torch. See docs/rewards.md."""
+"""Grades answers for GRPO with built-in checkers and users' functions (see docs/rewards.md). It imports no torch."""
 
 from lora_bridge.rewards.answer import Answer
 from lora_bridge.rewards.reward import Reward, Score, load_reward

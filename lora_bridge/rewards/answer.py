@@ -1,4 +1,4 @@
-"""A sampled answer, and which part of it is graded."""
+"""Defines `Answer`, and separates a model's reply from its reasoning."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,10 @@ _HARMONY_END = re.compile(r"<\|(?:end|return|call|start|channel)\|>")
 
 @dataclass(frozen=True)
 class Answer:
-    """`prompt` and `completion` are decoded with their special tokens, less the completion's final stop token."""
+    """Holds one sampled completion to grade, with its prompt, its row's label and its row's other `fields`.
+
+    `prompt` and `completion` are decoded with their special tokens, except for the completion's final stop token.
+    """
 
     prompt: str
     completion: str
@@ -22,7 +25,7 @@ class Answer:
 
     @property
     def response(self) -> str:
-        """What the model says to the user, without its reasoning. Empty if it never got that far."""
+        """Returns what the model says to the user, without its reasoning, or "" if it never finished reasoning."""
         _, turn, prefill = self.prompt.rpartition(_HARMONY_TURN)
         if turn and (not prefill or prefill.startswith("<|channel|>")):
             text = _final_channel(prefill, self.completion)
@@ -34,6 +37,10 @@ class Answer:
 
 
 def _final_channel(prefill: str, completion: str) -> str:
+    """Returns the last message on the `final` channel of gpt-oss's Harmony format, or "" if there is none.
+
+    `prefill` is the start of the assistant's turn that the prompt already held. It is not part of the result.
+    """
     turn = prefill + completion
     headers = list(_HARMONY_FINAL.finditer(turn))
     if not headers:
@@ -42,12 +49,14 @@ def _final_channel(prefill: str, completion: str) -> str:
 
 
 def _after_thinking(prompt: str, completion: str) -> str:
+    """Returns the text after the last `</think>`, or "" if a `<think>` block is still open."""
     _, closed, rest = completion.rpartition("</think>")
     is_still_thinking = "<think>" in rest or (not closed and _opens_thinking(prompt))
     return "" if is_still_thinking else rest
 
 
 def _opens_thinking(prompt: str) -> bool:
+    """Tells whether the prompt ends inside a `<think>` block, as some templates' generation prompts do."""
     # Only the assistant's own turn counts: an instruction may well mention the tag.
     *earlier, last_turn = _SPECIAL_TOKEN.split(prompt)
     if earlier:

@@ -1,4 +1,4 @@
-"""The built-in rewards that only scan text. Each takes linear time, so they run in the trainer's process."""
+"""Defines the built-in rewards that only scan text. Each takes linear time, so they run in the trainer's process."""
 
 import re
 import zlib
@@ -14,33 +14,40 @@ _MAX_DIGITS = 1000
 
 
 def gsm8k(response: str, label: str) -> bool:
-    """The last number of the marked answer or, with no mark, of the whole response."""
+    """Tells whether the label equals the last number of the marked answer or, with no mark, of the whole response."""
     return last_number(marked_answer(response) or response, label)
 
 
 def last_number(response: str, label: str) -> bool:
-    expected = _value(_plain_numbers(reference_answer(label)))
+    """Tells whether the last number in the response equals the label. Raises if the label is not a number."""
+    expected = _parse_number(_plain_numbers(reference_answer(label)))
     if expected is None:
         raise ValueError(f"the label {label[-80:]!r} is not a number, nor ends in '#### NUMBER'. Try the math reward")
     numbers = _NUMBER.findall(_plain_numbers(response))
-    return bool(numbers) and _value(numbers[-1]) == expected
+    return bool(numbers) and _parse_number(numbers[-1]) == expected
 
 
 def exact_match(response: str, label: str) -> bool:
+    """Tells whether the response, or its marked answer, is exactly the label."""
     return bool(response) and label.strip() in (response, marked_answer(response))
 
 
 def has_format(response: str) -> bool:
+    """Tells whether the response marks a final answer, right or wrong."""
     return bool(marked_answer(response))
 
 
 def checksum(completion: str) -> float:
-    """In [0, 1), and as good as random. It gives even an untrained model's answers unequal rewards."""
+    """Returns a hash of the completion in [0, 1), so that even an untrained model's answers get unequal rewards."""
     return zlib.crc32(completion.encode(errors="replace")) / 2**32
 
 
 def marked_answer(text: str) -> str | None:
-    r"""What is in the last <answer> tags, else the later of `#### NUMBER` and \boxed{}, else after a closing ####."""
+    r"""Returns the final answer that the text marks as such, or None.
+
+    That is the content of the last <answer> tags, else the later of `#### NUMBER` and \boxed{}, else what follows a
+    #### on the last line.
+    """
     _, opened, rest = text.rpartition("<answer>")
     if opened and "</answer>" in rest:
         inside = rest.partition("</answer>")[0].strip()
@@ -55,7 +62,7 @@ def marked_answer(text: str) -> str | None:
 
 
 def reference_answer(label: str) -> str:
-    """A label's final answer. Data sets often give a worked solution."""
+    """Extracts the final answer from a label, which in many data sets is a whole worked solution."""
     if "####" in label and "\n" not in (last := label.rpartition("####")[2].strip()):
         return last
     return _last_boxed(label) or label.strip()
@@ -72,13 +79,13 @@ def _last_boxed(text: str) -> str | None:
 
 
 def _plain_numbers(text: str) -> str:
-    """Without currency signs, and with LaTeX's ways to write a number undone."""
+    """Removes currency signs, and rewrites LaTeX's thousands separators and fractions as plain text."""
     text = re.sub(r"\\?[$€£]|\\!", "", text).replace("\N{MINUS SIGN}", "-")
     text = re.sub(r"(?<=\d)(?:\{,\}|\\,|[\u2009\u202f])(?=\d{3})", ",", text)
     return re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
 
 
-def _value(number: str) -> Fraction | None:
+def _parse_number(number: str) -> Fraction | None:
     if len(number) > _MAX_DIGITS or not _NUMBER.fullmatch(number):
         return None
     numerator, _, denominator = number.replace(",", "").partition("/")

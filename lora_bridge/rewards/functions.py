@@ -1,4 +1,4 @@
-"""Finds a reward function, and calls it with the arguments that it names."""
+"""Imports a reward function, and calls it with the arguments that its signature asks for."""
 
 import asyncio
 import importlib
@@ -19,6 +19,11 @@ _VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 class RewardFunction:
+    """Wraps a function that takes our parameter names or verl's, so that it maps an `Answer` to a float.
+
+    The function may be `async`, and may return a number or a dict with a "score".
+    """
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -53,7 +58,7 @@ class RewardFunction:
 
 
 def import_function(spec: str) -> Callable[..., Any]:
-    """The function that `file.py:name` or `module:name` names."""
+    """Imports the function that `file.py:name` or `module:name` refers to."""
     source, _, name = spec.rpartition(":")
     module = _import_file(Path(source).expanduser()) if source.endswith(".py") else importlib.import_module(source)
     function = getattr(module, name, None)
@@ -75,6 +80,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _argument(name: str, answer: Answer) -> Any:
+    """Returns the value to pass for the parameter `name`, translating verl's names to the answer's attributes."""
     match name:
         case "solution_str":
             return answer.response

@@ -1,4 +1,4 @@
-"""A weighted sum of reward functions, in which a failure is a result and not an exception."""
+"""Combines reward functions into a weighted sum. A function's failure is recorded in the score, and not raised."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,10 @@ _MAX_TIMEOUT_SECONDS = 86_400
 
 @dataclass(frozen=True)
 class Score:
-    """`parts` are unweighted, and lack any that failed. With an `error`, `total` is 0 and must not be trained on."""
+    """Holds one answer's reward: the weighted `total`, and the unweighted value of each part that did not fail.
+
+    If there is an `error`, `total` is 0 and must not be trained on.
+    """
 
     total: float
     parts: Mapping[str, float]
@@ -32,7 +35,7 @@ class Score:
 
 
 class Reward:
-    """Made by `load_reward`. For one thread at a time."""
+    """Scores answers with a weighted sum of reward functions. `load_reward` makes one. It is not thread-safe."""
 
     def __init__(self, weights: Mapping[str, float], timeout_seconds: float) -> None:
         self._weights = dict(weights)
@@ -46,9 +49,11 @@ class Reward:
 
     @property
     def needs_label(self) -> bool:
+        """Tells whether any part requires the row's label."""
         return any(function.needs_label for function in self._functions.values())
 
     def score(self, answers: Sequence[Answer]) -> list[Score]:
+        """Returns the score of each answer, in order."""
         return [self._score_one(answer) for answer in answers]
 
     def close(self) -> None:
@@ -58,7 +63,8 @@ class Reward:
                 function.close()
 
     def _score_one(self, answer: Answer) -> Score:
-        parts, errors = {}, []
+        parts = {}
+        errors = []
         for name, function in self._functions.items():
             try:
                 if function.needs_label and answer.label is None:
@@ -75,12 +81,15 @@ class Reward:
 
 
 def load_reward(spec: str | Mapping[str, float], *, timeout_seconds: float) -> Reward:
-    """A built-in name, `file.py:name` or `module:name`, or such names with weights. The timeout is per answer."""
+    """Loads a reward from a built-in name, `file.py:name` or `module:name`, or a mapping of such names to weights.
+
+    `timeout_seconds` is how long one function may take for one answer.
+    """
     return Reward(checked_weights(spec, timeout_seconds), timeout_seconds)
 
 
 def checked_weights(spec: str | Mapping[str, float], timeout_seconds: float) -> Mapping[str, float]:
-    """Each part's weight. Refuses what can be told without importing any part."""
+    """Returns the weight of each part, after checking all that can be checked without importing any of them."""
     weights = {spec: 1.0} if isinstance(spec, str) else spec
     if not 0 < timeout_seconds <= _MAX_TIMEOUT_SECONDS:
         raise UserError(f"A reward's timeout must be above 0 and at most a day, not {timeout_seconds} s.")

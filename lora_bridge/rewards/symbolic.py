@@ -1,4 +1,4 @@
-"""The `math` reward. SymPy can compute for ever on a sampled answer, so only a worker process imports this."""
+"""Defines the `math` reward. SymPy can compute for ever on a sampled answer, so only a worker process imports this."""
 
 import logging
 import re
@@ -15,6 +15,7 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
 def is_equivalent(response: str, label: str) -> bool:
+    """Tells whether the response's final answer is mathematically equal to the label, according to math-verify."""
     expected = _parse_expression(reference_answer(label))
     if not expected:
         raise ValueError(f"math-verify cannot read the label {label[-80:]!r}")

@@ -29,14 +29,16 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MAST
 
 
 class WorkerError(Exception):
-    """The function raised, hung or died. The message says which."""
+    """Reports that the reward function raised, hung or died. The message says which."""
 
 
 class Worker:
-    """The trainer's end. After a hang or a crash, the next call starts a new process."""
+    """Calls a reward function in a child process. After a hang or a crash, the next call starts a new process."""
 
     def __init__(self, spec: str, timeout_seconds: float) -> None:
-        self._spec, self._timeout_seconds, self._folder = spec, timeout_seconds, os.getcwd()
+        self._spec = spec
+        self._timeout_seconds = timeout_seconds
+        self._folder = os.getcwd()
         self.needs_label: bool = self._start()
 
     def __call__(self, answer: Answer) -> float:
@@ -49,6 +51,7 @@ class Worker:
         self._stop()
 
     def _start(self) -> bool:
+        """Starts the process, has it import the function, and returns whether the function needs a label."""
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -68,7 +71,8 @@ class Worker:
             raise
 
     def _request(self, message: Mapping[str, Any], seconds: float) -> Any:
-        encoded, reply = json.dumps(message, default=_as_json).encode(), None
+        encoded = json.dumps(message, default=_as_json).encode()
+        reply = None
         try:
             self._connection.send_bytes(encoded)
             if not self._connection.poll(seconds):
@@ -100,11 +104,12 @@ def _as_json(value: Any) -> Any:
 
 
 def serve(descriptor: int) -> None:
-    """The worker's end: loads the function, then grades answers until the trainer goes away."""
+    """Runs in the child process: loads the function, then grades answers until the trainer closes the pipe."""
     os.set_inheritable(descriptor, False)
     del sys.argv[1:]
     connection = Connection(descriptor)
-    function, seconds = None, _IMPORT_SECONDS
+    function = None
+    seconds = _IMPORT_SECONDS
     with suppress(EOFError, OSError), open(os.devnull, "w") as nowhere:
         while True:
             request = json.loads(connection.recv_bytes())
@@ -113,7 +118,8 @@ def serve(descriptor: int) -> None:
             reply: dict[str, Any]
             try:
                 if function is None:
-                    function, seconds = RewardFunction(import_function(request["spec"])), request["seconds"]
+                    function = RewardFunction(import_function(request["spec"]))
+                    seconds = request["seconds"]
                     reply = {"result": function.needs_label}
                 else:
                     reply = {"result": function(Answer(**request))}
@@ -125,6 +131,7 @@ def serve(descriptor: int) -> None:
 
 
 def _describe(error: BaseException) -> str:
+    """Returns an exception as one line, with the place in the user's code that raised it."""
     if isinstance(error, UserError):
         return str(error)
     ours = (os.path.dirname(__file__), "<frozen", os.path.dirname(os.__file__) + "/importlib")

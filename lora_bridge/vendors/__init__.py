@@ -1,4 +1,4 @@
-"""What differs between Transformer Engine builds and platforms. Nothing here imports TE until it is needed."""
+"""Handles the differences between Transformer Engine (TE) builds and platforms. TE is imported only when needed."""
 
 from lora_bridge.vendors.rocm import install_rocm_fallback
 

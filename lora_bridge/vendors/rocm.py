@@ -45,7 +45,10 @@ def install_rocm_fallback() -> bool:
 
 
 class _DenseGemm:
-    """Retries without the bias. That is safe, since hipBLASLt fails in its search, before it writes anything."""
+    """Wraps TE's dense GEMM. If hipBLASLt cannot fuse the bias gradient, it retries without and sums that itself.
+
+    The retry is safe, since hipBLASLt fails while it searches for an algorithm, before it writes anything.
+    """
 
     def __init__(self, gemm: Callable[..., Any]) -> None:
         self._gemm = gemm
@@ -76,7 +79,11 @@ class _DenseGemm:
 
 
 class _GroupedGemm:
-    """Never fuses. When one expert fails, those before it have added to `main_grad`, and a retry would add again."""
+    """Wraps TE's grouped GEMM so that bias gradients are always summed separately.
+
+    It cannot try the fused form first: when one expert fails, those before it have already added to `main_grad`, and a
+    retry would add again.
+    """
 
     def __init__(self, gemm: Callable[..., Any]) -> None:
         self._gemm = gemm
@@ -100,7 +107,10 @@ def _is_weight_gradient(args: tuple[Any, ...]) -> bool:
 
 
 def _is_unquantized(tensor: Any) -> bool:
-    """TE's quantized tensors are subclasses, or no tensors at all. It sums their bias gradient before quantizing."""
+    """Tells whether this is a plain tensor. TE's quantized ones are subclasses, or not tensors at all.
+
+    Those need no fallback, since TE sums their bias gradient before it quantizes.
+    """
     return type(tensor) is Tensor
 
 
@@ -109,5 +119,5 @@ def _with_bias(args: tuple[Any, ...], bias: Any) -> tuple[Any, ...]:
 
 
 def _bias_gradient(grad_output: Tensor) -> Tensor:
-    """Newer builds pass [sequence, batch, O], older ones [tokens, O]."""
+    """Sums over all axes but the last. Newer builds pass [sequence, batch, O], and older ones [tokens, O]."""
     return grad_output.sum(tuple(range(grad_output.dim() - 1)), dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""The value of each field that Transformer Engine's grouped linear has had, for a product without bias or FP8.
+"""Supplies every argument that Transformer Engine's grouped linear has ever had, for a matmul without bias or FP8.
 
 Shapes: T tokens; I input features.
 """
@@ -63,10 +63,10 @@ _FROM_CALL = (
 
 
 class Arguments:
-    """Fills one contract by name.
+    """Builds the arguments for one build's `_GroupedLinear`, by looking up each name in its `Contract`.
 
-    `defaulted` are new fields that take their public default. `unknown` are new fields that have none: while there
-    is any, `for_call` cannot be used.
+    Of the names that are new to this module, `defaulted` take their default from TE's public `GroupedLinear`, and
+    `unknown` have none. While any is unknown, `for_call` cannot be used.
     """
 
     def __init__(self, contract: Contract) -> None:
@@ -82,7 +82,7 @@ class Arguments:
             self._tensor_splits.append("m_splits_tensor")
 
     def for_call(self, x_TI: Tensor, weights: list[Tensor], counts: list[int]) -> list[Any]:
-        """Everything that `_GroupedLinear.apply` takes, in its order."""
+        """Returns the positional arguments of `_GroupedLinear.apply`. `counts` are the tokens of each expert."""
         biases = [x_TI.new_empty(0)] * len(weights)
         values = self._constants | {name: [None] * len(weights) for name in _NONE_PER_EXPERT}
         values.update(

@@ -1,7 +1,7 @@
 """Reads how the installed Transformer Engine (TE) wants its private `_GroupedLinear` to be called.
 
 The call changes with most releases and with each vendor's fork. Neither a version number nor the number of fields
-identifies a layout, so the names are read from the build itself.
+identifies its form, so the names are read from the build itself.
 """
 
 import ast
@@ -20,7 +20,11 @@ _TUPLE_PARAMETER = "non_tensor_args"
 
 @dataclass(frozen=True)
 class Contract:
-    """`forward(ctx, *parameters, *weights, *biases)`, where the parameter `bundle`, if any, carries `fields`."""
+    """Describes one build's `_GroupedLinear.forward(ctx, *parameters, *weights, *biases)`.
+
+    Some builds pack most arguments into one parameter, a tuple or a dataclass. `bundle` is then that parameter's name,
+    and `fields` are the names inside it.
+    """
 
     parameters: tuple[str, ...]
     bundle: str | None
@@ -28,18 +32,19 @@ class Contract:
     # None when the bundle is a tuple.
     bundle_class: type | None
     read_from: Literal["signature", "source", "bytecode", "dataclass"]
+    # Whether the tokens per expert, `m_splits`, go in a tensor and not a list.
     splits_are_tensor: bool
-    # Of the public `GroupedLinear.forward`.
+    # The default values of the parameters of the public `GroupedLinear.forward`.
     public_defaults: Mapping[str, Any]
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Everything that needs a value."""
+        """Returns the name of every parameter and bundled field that needs a value."""
         return (*(name for name in self.parameters if name != self.bundle), *self.fields)
 
 
 def read_contract(grouped_linear: ModuleType) -> Contract:
-    """Reads TE's `pytorch.module.grouped_linear`. Raises if it has none of the known forms."""
+    """Reads the contract from TE's `pytorch.module.grouped_linear`. Raises if it has none of the known forms."""
     forward = inspect.unwrap(grouped_linear._GroupedLinear.forward)
     _, *parameters = (p for p in inspect.signature(forward).parameters.values() if p.kind != p.VAR_POSITIONAL)
     public = inspect.signature(grouped_linear.GroupedLinear.forward).parameters
@@ -68,7 +73,7 @@ def read_contract(grouped_linear: ModuleType) -> Contract:
 
 
 def fields_in_source(forward: Callable[..., Any]) -> tuple[str, ...]:
-    """The names in `a, b, ... = non_tensor_args`; none if there is no source or no such statement."""
+    """Returns the names in the statement `a, b, ... = non_tensor_args`, or () if it or the source is missing."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(forward)))
     except (OSError, SyntaxError):
@@ -82,7 +87,10 @@ def fields_in_source(forward: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def fields_in_bytecode(forward: Callable[..., Any]) -> tuple[str, ...]:
-    """The same names, from the stores after the unpacking. `co_varnames` would miss those that closures use."""
+    """Finds the names that `non_tensor_args` is unpacked into from the bytecode, for builds that ship no source.
+
+    It reads the store instructions after the unpacking, since `co_varnames` would miss names that closures use.
+    """
     steps = _single_steps(forward)
     for index, ((load, loaded), (unpack, count)) in enumerate(pairwise(steps)):
         if load.startswith("LOAD_") and loaded == _TUPLE_PARAMETER and unpack == "UNPACK_SEQUENCE":
@@ -93,7 +101,7 @@ def fields_in_bytecode(forward: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def _single_steps(function: Callable[..., Any]) -> list[tuple[str, Any]]:
-    """(operation, argument) pairs, with the instructions that Python 3.13 fuses taken apart."""
+    """Returns a function's bytecode as (operation, argument) pairs, splitting those that Python 3.13 fuses."""
     steps: list[tuple[str, Any]] = []
     for instruction in dis.get_instructions(function):
         if instruction.opname in ("STORE_FAST_STORE_FAST", "STORE_FAST_LOAD_FAST"):

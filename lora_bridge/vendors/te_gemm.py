@@ -1,4 +1,4 @@
-"""The expert product on Transformer Engine's (TE's) grouped linear, always in the dtype of its inputs.
+"""Runs the experts' grouped GEMM on Transformer Engine's (TE's) grouped linear, always in the dtype of its inputs.
 
 Shapes: T routed tokens; E experts; I input features; O output features.
 """
@@ -22,7 +22,11 @@ from lora_bridge.vendors.te_contract import read_contract
 
 
 def load_te_gemm(device: torch.device, dtype: torch.dtype) -> GroupedGemm:
-    """The direct call if this build's contract is understood and gives right results; else the public module."""
+    """Returns a grouped GEMM on TE that has been checked against the reference on this device and dtype.
+
+    It calls TE's private function if this build's arguments are understood and the results match. Otherwise it warns,
+    and goes through TE's public module.
+    """
     grouped_linear = import_grouped_linear()
     if device.type == "cpu" and _kernels_are_compiled():
         # Only the public module checks this. The direct call would hand host memory to a GPU kernel.
@@ -46,6 +50,7 @@ def load_te_gemm(device: torch.device, dtype: torch.dtype) -> GroupedGemm:
 
 
 def import_grouped_linear() -> ModuleType:
+    """Imports TE's `grouped_linear` module. Raises a UserError that says whether TE is missing or broken."""
     try:
         # The top-level package swallows a failure of its PyTorch side, so that side is named.
         import_module("transformer_engine.pytorch")
@@ -58,10 +63,13 @@ def import_grouped_linear() -> ModuleType:
 
 @cache
 def installed_arguments() -> Arguments:
+    """Returns the argument builder for the TE build that is installed."""
     return Arguments(read_contract(import_grouped_linear()))
 
 
 class _Gemm:
+    """Prepares the inputs for either way of calling TE, and handles a batch with no tokens."""
+
     def __call__(self, x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:
         if not len(x_TI):
             return x_TI @ weight_EOI[0].T  # no kernel to launch; this still gives the weight a zero gradient
@@ -76,7 +84,8 @@ class DirectGemm(_Gemm):
     """Calls TE's private autograd function, which takes FP8 as an argument and so ignores an FP8 autocast."""
 
     def __init__(self, function: Any, arguments: Arguments) -> None:
-        self._function, self._arguments = function, arguments
+        self._function = function
+        self._arguments = arguments
 
     def _multiply(self, x_TI: Tensor, weights: list[Tensor], counts: list[int]) -> Tensor:
         arguments = self._arguments.for_call(x_TI, weights, counts)
@@ -86,10 +95,14 @@ class DirectGemm(_Gemm):
 
 
 class PublicGemm(_Gemm):
-    """Lends the weights to a public `GroupedLinear` that has none of its own. `reason` says why this is in use."""
+    """Calls TE's public `GroupedLinear`, with our weights swapped in for each call.
+
+    This is the fallback, and `reason` says why `DirectGemm` could not be used.
+    """
 
     def __init__(self, layer_class: Any, reason: str) -> None:
-        self._layer_class, self.reason = layer_class, reason
+        self._layer_class = layer_class
+        self.reason = reason
         self._layers: dict[tuple[Any, ...], nn.Module] = {}
         te = import_module("transformer_engine.pytorch")
         self._fp8_autocast = getattr(te, "autocast", None) or te.fp8_autocast
@@ -101,9 +114,9 @@ class PublicGemm(_Gemm):
     def _multiply(self, x_TI: Tensor, weights: list[Tensor], counts: list[int]) -> Tensor:
         out_features, in_features = weights[0].shape
         layer = self._layer(len(weights), out_features, in_features, x_TI.dtype)
-        lent = {f"weight{expert}": weight for expert, weight in enumerate(weights)}
+        parameters = {f"weight{expert}": weight for expert, weight in enumerate(weights)}
         with self._fp8_autocast(enabled=False), torch.autocast(x_TI.device.type, enabled=False):
-            return torch.func.functional_call(layer, lent, (x_TI, counts), tie_weights=False)
+            return torch.func.functional_call(layer, parameters, (x_TI, counts), tie_weights=False)
 
     def _layer(self, experts: int, out_features: int, in_features: int, dtype: torch.dtype) -> nn.Module:
         key = experts, out_features, in_features, dtype
@@ -117,7 +130,7 @@ class PublicGemm(_Gemm):
 
 
 def _kernels_are_compiled() -> bool:
-    """False under the CPU runtime, where a Python module stands in for TE's extension."""
+    """Tells whether TE's real extension is loaded, and not the CPU runtime's Python replacement."""
     spec = getattr(sys.modules.get("transformer_engine_torch"), "__spec__", None)
     return spec is not None and isinstance(spec.loader, ExtensionFileLoader)
 
