@@ -1,14 +1,14 @@
-"""`lora-bridge verify`."""
+"""`lora-bridge verify`: reports whether a consumer would apply an adapter as it was trained."""
 
 import argparse
 import shlex
 from typing import TYPE_CHECKING
 
-from lora_bridge.cli.export import FORMATS, add_adapter_arguments
+from lora_bridge.cli.adapter_input import FORMATS, add_adapter_arguments, open_adapter
 
 if TYPE_CHECKING:
     from lora_bridge.base_model import BaseModel
-    from lora_bridge.formats.verdicts import Verdict
+    from lora_bridge.formats.verification import Verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,22 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from lora_bridge.formats.files import read_files
-    from lora_bridge.formats.serving import SERVER_NAMES
-    from lora_bridge.formats.verdicts import judge
+    from lora_bridge.formats.consumers import consumer_for
+    from lora_bridge.formats.verification import verify_adapter
 
-    adapter = read_files(arguments.adapter)
-
-    from lora_bridge.base_model import find_base
-
-    base = find_base(adapter, arguments.base_model, trust_remote_code=arguments.trust_remote_code)
-    consumer = arguments.format or (adapter.notes or {}).get("format", "peft")
-    name = SERVER_NAMES.get(consumer, "PEFT")
-    verdict = judge(adapter, consumer, base.projections, base.config)
-    if consumer == "peft":
-        _add_logits(verdict, base, arguments)
+    adapter, base = open_adapter(arguments)
+    format = arguments.format or (adapter.metadata or {}).get("format", "peft")
+    name = consumer_for(format).name
+    verdict = verify_adapter(adapter, format, base.projections, base.config)
+    if format == "peft":
+        _add_logit_comparison(verdict, base, arguments)
     print(f"{arguments.adapter}: {len(adapter.tensors)} tensors, for {base.source.path}")
-    for kind, lines in (("note", verdict.remarks), ("problem", verdict.problems)):
+    for kind, lines in (("note", verdict.notes), ("problem", verdict.problems)):
         for line in lines:
             print(f"  {kind}: {line}")
     if verdict.weights is None:
@@ -45,18 +40,19 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"It will act in {name}, on all {len(verdict.weights)} of its projections.")
     if verdict.convertible:
         base_model = ["--base-model", arguments.base_model] if arguments.base_model else []
-        command = ["lora-bridge", "export", arguments.adapter, *base_model, "--format", consumer, "--out", "DIR"]
+        command = ["lora-bridge", "export", arguments.adapter, *base_model, "--format", format, "--out", "DIR"]
         print(f"Convert it with: {shlex.join(command)}")
     return int(bool(verdict.problems))
 
 
-def _add_logits(verdict: "Verdict", base: "BaseModel", arguments: argparse.Namespace) -> None:
-    from lora_bridge.base_model import compare_with_peft, why_no_logits
+def _add_logit_comparison(verdict: "Verdict", base: "BaseModel", arguments: argparse.Namespace) -> None:
+    """Runs the adapter in the installed PEFT and in our own code, and adds the outcome to `verdict`."""
+    from lora_bridge.base_model import compare_with_peft, comparison_unsupported_reason
 
     if verdict.weights is None:
         return
-    if reason := "--no-logits is set" if arguments.no_logits else why_no_logits(base):
-        verdict.remarks.append(f"Logits were not compared: {reason}.")
+    if reason := "--no-logits is set" if arguments.no_logits else comparison_unsupported_reason(base):
+        verdict.notes.append(f"Logits were not compared: {reason}.")
         return
     gaps = compare_with_peft(base, verdict.weights, arguments.adapter)
     if isinstance(gaps, str):
@@ -64,5 +60,5 @@ def _add_logits(verdict: "Verdict", base: "BaseModel", arguments: argparse.Names
         verdict.convertible = True
         return
     line = f"The adapter moves the logits by up to {gaps.to_base:.2g}. PEFT's differ from ours by {gaps.to_peft:.2g}."
-    (verdict.remarks if gaps.agrees else verdict.problems).append(line)
+    (verdict.notes if gaps.agrees else verdict.problems).append(line)
     verdict.convertible |= not gaps.agrees

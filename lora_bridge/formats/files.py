@@ -1,4 +1,4 @@
-"""An adapter's two files: finding, loading and writing them, whatever their keys mean."""
+"""Finds, reads and writes an adapter's config file and weights file, without interpreting their keys."""
 
 import json
 import os
@@ -20,36 +20,38 @@ from lora_bridge.errors import UserError
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 _TORCH_FILE = "adapter_model.bin"
-# What PEFT's config cannot say rides in the weights file's metadata, under this key.
+# What PEFT's config cannot express is stored in the weights file's metadata, under this key.
 _METADATA_KEY = "lora_bridge"
 _FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class StoredAdapter:
-    """`notes` is None unless we wrote the file. docs/formats.md lists its fields."""
+    """The contents of an adapter folder. `metadata` is None unless we wrote it; docs/formats.md lists its fields."""
 
     tensors: dict[str, Tensor]
     config: dict[str, Any]
-    notes: dict[str, Any] | None = None
+    metadata: dict[str, Any] | None = None
 
 
 def write_files(adapter: StoredAdapter, folder: Path) -> None:
-    metadata = {"format": "pt", _METADATA_KEY: json.dumps({"version": _FORMAT_VERSION, **(adapter.notes or {})})}
-    # safetensors refuses strides and shared memory. The rest is written from where it lies.
+    """Writes the weights file and the config into an existing `folder`."""
+    header = {"format": "pt", _METADATA_KEY: json.dumps({"version": _FORMAT_VERSION, **(adapter.metadata or {})})}
+    # safetensors refuses tensors that share memory or are not contiguous. Only those are copied.
     users = Counter(x.untyped_storage().data_ptr() for x in adapter.tensors.values())
     shared = {key: x for key, x in adapter.tensors.items() if users[x.untyped_storage().data_ptr()] > 1}
     tensors = adapter.tensors | copied(shared)
-    save_file({key: x.contiguous() for key, x in tensors.items()}, folder / WEIGHTS_FILE, metadata)
+    save_file({key: x.contiguous() for key, x in tensors.items()}, folder / WEIGHTS_FILE, header)
     write_json(adapter.config, folder / CONFIG_FILE)
 
 
 def copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns contiguous copies of `tensors`, each with memory of its own."""
     return {key: x.clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
 
 
 def read_files(source: str | os.PathLike[str]) -> StoredAdapter:
-    """`source` is a folder or, if it is a string that names nothing here, a repository on the Hub."""
+    """Reads the adapter in the folder `source`. A string that names no folder is taken for a Hub repository."""
     folder = _folder_of(source)
     config = read_json(folder / CONFIG_FILE)
     path = next((folder / name for name in (WEIGHTS_FILE, _TORCH_FILE) if (folder / name).exists()), None)
@@ -60,15 +62,16 @@ def read_files(source: str | os.PathLike[str]) -> StoredAdapter:
     try:
         with safe_open(path, "pt") as file:
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a mapping)
-            notes = json.loads((file.metadata() or {}).get(_METADATA_KEY, "null"))
+            metadata = json.loads((file.metadata() or {}).get(_METADATA_KEY, "null"))
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"Cannot read {path}: {error}. Is it a whole copy, and not a Git LFS pointer?") from None
-    if notes is not None and (not isinstance(notes, dict) or notes.get("version") != _FORMAT_VERSION):
+    if metadata is not None and (not isinstance(metadata, dict) or metadata.get("version") != _FORMAT_VERSION):
         raise UserError(f"The adapter in {source} was written by a newer lora_bridge. Upgrade to read it.")
-    return StoredAdapter(tensors, config, notes)
+    return StoredAdapter(tensors, config, metadata)
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads a JSON object, and refuses one that gives a key two different values."""
     try:
         value = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except (OSError, ValueError, RecursionError) as error:
@@ -83,7 +86,10 @@ def write_json(value: dict[str, Any], path: Path) -> None:
 
 
 def download(repository: str, patterns: list[str], revision: str | None = None) -> Path:
-    """If the Hub is out of reach, the cached copy serves, provided that it has the first of `patterns`."""
+    """Downloads the files of a Hub repository that match `patterns`, and returns their folder.
+
+    If the Hub cannot be reached, the cached copy is used, provided that it has the first of `patterns`.
+    """
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
@@ -114,6 +120,7 @@ def _folder_of(source: str | os.PathLike[str]) -> Path:
 
 
 def _read_torch(path: Path) -> dict[str, Tensor]:
+    """Reads an `adapter_model.bin` with a weights-only load, so that no code in it can run."""
     not_plain = UserError(f"{path} is not a plain mapping from names to tensors, and nothing else is loaded from it.")
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True)

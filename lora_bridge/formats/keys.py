@@ -1,4 +1,4 @@
-"""What each key of an adapter file stands for, whichever program wrote it."""
+"""Works out which factor of which projection each key of an adapter file holds, whichever program wrote it."""
 
 import re
 from collections.abc import Mapping
@@ -8,57 +8,75 @@ from typing import Any, Literal
 from lora_bridge.adapters.layout import Factor
 from lora_bridge.errors import UserError
 from lora_bridge.formats.files import StoredAdapter
-from lora_bridge.formats.names import Place, Places
+from lora_bridge.formats.names import ProjectionIndex, TensorLocation
 from lora_bridge.formats.peft import KEY_PREFIX
 from lora_bridge.formats.peft_config import targets_parameter
 
-# dense: an ordinary matrix. fused: PEFT's flattened experts. stacked: [experts or 1, ...]. single: one expert's matrix.
-Layout = Literal["dense", "fused", "stacked", "single"]
+# dense: an ordinary layer's matrix. fused: all experts, flattened into one matrix as PEFT does it.
+# stacked: [experts, ...], or [1, ...] for a shared factor. per_expert: one expert's matrix.
+Storage = Literal["dense", "fused", "stacked", "per_expert"]
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One tensor. `module` is its key without the prefix and the factor."""
+class StoredFactor:
+    """What one tensor of an adapter file holds. `module` is its key without PEFT's prefix and `.lora_A.weight`."""
 
     key: str
     module: str
     factor: Factor
-    place: Place
-    layout: Layout
+    location: TensorLocation
+    storage: Storage
 
 
-def sort_keys(adapter: StoredAdapter, places: Places) -> tuple[list[Entry], list[str]]:
-    """The keys that belong to a projection, and those that do not."""
-    factors = {key: re.fullmatch(r"(.+)\.lora_([AB])\.weight", key.removeprefix(KEY_PREFIX)) for key in adapter.tensors}
-    modules = {found[1] for found in factors.values() if found}
-    located = {module: _locate(module, modules, adapter.config, places) for module in modules}
-    entries, strays = [], []
-    for key, found in factors.items():
-        if found and (location := located[found[1]]):
-            entries.append(Entry(key, found[1], "a" if found[2] == "A" else "b", *location))
+def identify_keys(adapter: StoredAdapter, index: ProjectionIndex) -> tuple[list[StoredFactor], list[str]]:
+    """Returns the file's tensors that belong to a projection, and the keys of those that belong to none."""
+    matches = {key: re.fullmatch(r"(.+)\.lora_([AB])\.weight", key.removeprefix(KEY_PREFIX)) for key in adapter.tensors}
+    modules = {match[1] for match in matches.values() if match}
+    located = {module: _locate(module, modules, adapter.config, index) for module in modules}
+    known, unknown = [], []
+    for key, match in matches.items():
+        if match and (found := located[match[1]]):
+            known.append(StoredFactor(key, match[1], "a" if match[2] == "A" else "b", *found))
         else:
-            strays.append(key)
-    return entries, strays
+            unknown.append(key)
+    return known, unknown
 
 
-def some_of(keys: list[str]) -> str:
+def summarise_keys(keys: list[str]) -> str:
+    """Names one of `keys` and counts the rest, for a message."""
     return keys[0] if len(keys) == 1 else f"{min(keys)} and {len(keys) - 1} more"
 
 
-def _locate(module: str, modules: set[str], config: Mapping[str, Any], places: Places) -> tuple[Place, Layout] | None:
-    if place := places.find(module):
-        return place, "dense" if not place.projection.num_experts else "stacked" if place.expert is None else "single"
+def _locate(
+    module: str, modules: set[str], config: Mapping[str, Any], index: ProjectionIndex
+) -> tuple[TensorLocation, Storage] | None:
+    if location := index.locate(module):
+        if not location.projection.num_experts:
+            return location, "dense"
+        return location, "stacked" if location.is_stack else "per_expert"
+    location = _locate_fused(module, modules, config, index)
+    return None if location is None else (location, "fused")
+
+
+def _locate_fused(
+    module: str, modules: set[str], config: Mapping[str, Any], index: ProjectionIndex
+) -> TensorLocation | None:
+    """Finds the projection of a fused pair, whose keys name the experts' module but not the projection.
+
+    If both projections are adapted, PEFT stores down under `experts` and gate/up under `experts.base_layer`. If only
+    one is, it is stored under `experts`, and only the config's `target_parameters` say which one it is.
+    """
     block = module.removesuffix(".base_layer")
-    down = places.projection(f"{block}.down_proj")
-    up = places.projection(f"{block}.gate_up_proj") or places.projection(f"{block}.up_proj")
-    fused = [projection for projection in (down, up) if projection and projection.num_experts]
-    if len(fused) < (2 if f"{block}.base_layer" in modules else 1):
-        return None
+    down = index.projection(f"{block}.down_proj")
+    up = index.projection(f"{block}.gate_up_proj") or index.projection(f"{block}.up_proj")
+    stacks = [projection for projection in (down, up) if projection and projection.num_experts]
     if f"{block}.base_layer" in modules:
-        return Place(fused[module != block]), "fused"
-    # A lone pair is not named, so only the config tells which it is. With both targeted, the inner one is missing.
-    if targeted := [projection for projection in fused if targets_parameter(config, projection)]:
-        return Place(targeted[0]), "fused"
+        return TensorLocation(stacks[0 if module == block else 1]) if len(stacks) == 2 else None
+    if not stacks:
+        return None
+    # If the config targets both, this pair is down's, and the reader reports that gate/up's is missing.
+    if targeted := [projection for projection in stacks if targets_parameter(config, projection)]:
+        return TensorLocation(targeted[0])
     raise UserError(
         f"The adapter has tensors for {block}, but its target_parameters do not say whether they are for "
         "gate_up_proj or for down_proj. Add the one that was trained."

@@ -1,4 +1,4 @@
-"""Writing PEFT's adapter folder, which is also ours.
+"""Writes an adapter in PEFT's format, which is also the format of our own saves and checkpoints.
 
 PEFT flattens fused experts: A to [E * R, I] with the expert outermost, but B to [O, R * E] with the expert innermost.
 Shapes: E experts, R rank, I input features, O output features.
@@ -17,8 +17,9 @@ from lora_bridge.adapters.weights import AdapterWeights, Factors
 from lora_bridge.formats.files import StoredAdapter, write_files
 from lora_bridge.formats.names import parent_of
 from lora_bridge.formats.peft_config import peft_name
+from lora_bridge.formats.reshaping import alpha_for
 from lora_bridge.formats.staging import staged_folder
-from lora_bridge.spec import Projection
+from lora_bridge.spec import Projection, is_moe
 
 KEY_PREFIX = "base_model.model."
 # The first PEFT release that reads fused experts of either orientation as they are written here.
@@ -35,7 +36,11 @@ def write_peft(
     moe_model: bool = False,
     revision: str | None = None,
 ) -> None:
-    """`moe_model` matters only if the adapter does not show it, as when it has an MoE model's dense layers alone."""
+    """Writes `weights` to `folder`, where PEFT can load them.
+
+    PEFT needs the dense MLP layers of an MoE model to be targeted in another way than those of a dense model. Pass
+    `moe_model` for such a model, since an adapter that targets no MoE block does not show it.
+    """
     adapter = peft_adapter(weights, base_model, moe_model=moe_model)
     if revision is not None:
         adapter = replace(adapter, config=adapter.config | {"revision": revision})
@@ -44,8 +49,9 @@ def write_peft(
 
 
 def peft_adapter(weights: AdapterWeights, base_model: str | None, *, moe_model: bool) -> StoredAdapter:
+    """Returns what `write_peft` writes: the tensors, PEFT's config and our metadata."""
     projections = [factors.projection for factors in weights.values()]
-    moe_model = moe_model or any(map(is_in_moe_block, projections))
+    moe_model = moe_model or is_moe(projections)
     parameters = {
         p.name: f"{p.name}.weight" if p.is_module else peft_name(p)
         for p in projections
@@ -53,8 +59,8 @@ def peft_adapter(weights: AdapterWeights, base_model: str | None, *, moe_model: 
     }
     # Alpha is derived from the scale, so that rsLoRA and mixed ranks need nothing more of a reader.
     sizes = {
-        re.escape(parameters.get(name, name)): (factors.plan.rank, tidy(factors.plan.scale * factors.plan.rank))
-        for name, factors in weights.items()
+        re.escape(parameters.get(name, name)): (f.plan.rank, alpha_for(f.plan.scale, f.plan.rank))
+        for name, f in weights.items()
     }
     rank, alpha = Counter(sizes.values()).most_common(1)[0][0]
     config = base_config(rank, alpha, base_model) | {
@@ -64,22 +70,25 @@ def peft_adapter(weights: AdapterWeights, base_model: str | None, *, moe_model: 
         "rank_pattern": {name: size[0] for name, size in sizes.items() if size[0] != rank},
         "alpha_pattern": {name: size[1] for name, size in sizes.items() if size[1] != alpha},
     }
-    notes = {"format": "peft", "plans": {name: asdict(factors.plan) for name, factors in weights.items()}}
-    return StoredAdapter(peft_tensors(weights), config, notes)
+    metadata = {"format": "peft", "plans": {name: asdict(factors.plan) for name, factors in weights.items()}}
+    return StoredAdapter(peft_tensors(weights), config, metadata)
 
 
 def peft_tensors(weights: AdapterWeights) -> dict[str, Tensor]:
+    """Returns the factors under PEFT's keys, with experts flattened."""
     tensors: dict[str, Tensor] = {}
-    for name, module in _modules(factors.projection for factors in weights.values()).items():
-        tensors |= pair(module, *_flatten(weights[name]))
+    for name, module in _key_modules(factors.projection for factors in weights.values()).items():
+        tensors |= factor_pair(module, *_flatten(weights[name]))
     return tensors
 
 
-def pair(module: str, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+def factor_pair(module: str, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+    """Returns one module's A and B under the two keys that every consumer expects."""
     return {f"{KEY_PREFIX}{module}.lora_A.weight": a.detach(), f"{KEY_PREFIX}{module}.lora_B.weight": b.detach()}
 
 
 def base_config(rank: int, alpha: float, base_model: str | None) -> dict[str, Any]:
+    """Returns the fields of adapter_config.json that every export has."""
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -92,16 +101,16 @@ def base_config(rank: int, alpha: float, base_model: str | None) -> dict[str, An
     }
 
 
-def tidy(alpha: float) -> int | float:
-    return round(alpha) if abs(alpha - round(alpha)) < 1e-12 * alpha else alpha
-
-
 def is_in_moe_block(projection: Projection) -> bool:
-    return projection.role in ("experts", "router") or ".shared_expert" in projection.name
+    return projection.in_moe_block
 
 
-def _modules(projections: Iterable[Projection]) -> dict[str, str]:
-    """Expert keys do not name their parameter. PEFT wraps the module once per target, down_proj outermost."""
+def _key_modules(projections: Iterable[Projection]) -> dict[str, str]:
+    """Returns, for each projection, the module name that its keys carry.
+
+    The keys of experts name their module and not the projection. PEFT wraps that module once for each target, with
+    down_proj outermost, so the other projection ends up under `base_layer`.
+    """
     by_name = {projection.name: projection for projection in projections}
     modules = {}
     for name, projection in by_name.items():

@@ -1,4 +1,4 @@
-"""Reading PEFT's `LoraConfig`, as the plain mapping that its `to_dict` and adapter_config.json hold."""
+"""Interprets PEFT's `LoraConfig`, as the plain mapping that its `to_dict` and adapter_config.json hold."""
 
 import math
 import re
@@ -42,7 +42,7 @@ def refuse_unsupported(config: Mapping[str, Any], *, trained: bool) -> None:
     harmless = _HONOURED | _INERT
     if trained:
         harmless |= _INERT_ONCE_TRAINED
-        # How a trained adapter began is no matter, unless it changed the base weights (PiSSA, OLoRA, LoftQ, ...).
+        # A trained adapter's initialisation matters only if it changed the base weights (PiSSA, OLoRA, LoftQ, ...).
         allowed["init_lora_weights"] = (True, False, "gaussian", "eva", "orthogonal")
     refused = [
         f"{key}={value!r}"
@@ -54,10 +54,12 @@ def refuse_unsupported(config: Mapping[str, Any], *, trained: bool) -> None:
 
 
 def plan_for(config: Mapping[str, Any], projection: Projection) -> FactorPlan:
+    """Returns the rank, scale and dropout that PEFT would give `projection`."""
     return plan_named(config, pattern_name(config, projection.name) if projection.is_module else peft_name(projection))
 
 
 def plan_named(config: Mapping[str, Any], name: str) -> FactorPlan:
+    """Returns the rank, scale and dropout for `name`, after `rank_pattern`, `alpha_pattern` and rsLoRA."""
     rank = _by_pattern(config.get("rank_pattern"), name, config.get("r", 8))
     alpha = _by_pattern(config.get("alpha_pattern"), name, config.get("lora_alpha", 8))
     checked = LoraSpec(rank=rank, alpha=alpha, dropout=config.get("lora_dropout") or 0.0)
@@ -65,7 +67,7 @@ def plan_named(config: Mapping[str, Any], name: str) -> FactorPlan:
 
 
 def plan_from_config(config: Mapping[str, Any], projections: Sequence[Projection]) -> dict[str, FactorPlan]:
-    """The plans that a `LoraConfig` asks for on a model that has no adapter yet."""
+    """Returns the plans that a `LoraConfig` asks for on a model that has no adapter yet."""
     refuse_unsupported(config, trained=False)
     targets = _rules(config.get("target_modules"), projections)
     targets += [name.removesuffix(".weight") for name in config.get("target_parameters") or ()]
@@ -81,32 +83,35 @@ def plan_from_config(config: Mapping[str, Any], projections: Sequence[Projection
 
 
 def peft_name(projection: Projection) -> str:
-    """What PEFT matches its targets and patterns against: the module's name, or the bare parameter's."""
+    """Returns the name that PEFT matches targets and patterns against: the module's, or the bare parameter's."""
     return projection.name if projection.is_module or projection.num_experts else f"{projection.name}.weight"
 
 
 def pattern_name(config: Mapping[str, Any], module: str) -> str:
-    """What the patterns are matched against: `module`, unless the config targets its weight as a parameter."""
+    """Returns the name that rank and alpha patterns must match: `module`, or its weight if that is the target."""
     return f"{module}.weight" if _is_listed(config.get("target_parameters"), f"{module}.weight") else module
 
 
 def written_by_peft(config: Mapping[str, Any]) -> bool:
-    """Megatron-Bridge and miles write PEFT's format without PEFT, and leave out most of its fields."""
+    """Says whether PEFT itself wrote the config. Megatron-Bridge and miles leave most of its fields out."""
     return "peft_version" in config or "megatron_core" in config
 
 
 def targets_parameter(config: Mapping[str, Any], projection: Projection) -> bool:
+    """Says whether `target_parameters` lists `projection`."""
     name = projection.name if projection.num_experts else f"{projection.name}.weight"
     return _is_listed(config.get("target_parameters"), name)
 
 
 def is_targeted(config: Mapping[str, Any], projection: Projection) -> bool:
-    """Whether PEFT's plain rules, without its renamings for transformers 4, put an adapter on `projection`."""
+    """Says whether PEFT's plain rules, without its renamings for transformers 4, put an adapter on `projection`."""
     return targets_parameter(config, projection) or (projection.is_module and targets_module(config, projection.name))
 
 
 def targets_module(config: Mapping[str, Any], name: str) -> bool:
-    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    """Says whether `target_modules` selects the module `name`, given the exclusions and the chosen layers."""
+    targets = config.get("target_modules")
+    layers = config.get("layers_to_transform")
     if _is_listed(config.get("exclude_modules"), name):
         return False
     if isinstance(targets, str):
@@ -132,6 +137,7 @@ def _check_types(config: Mapping[str, Any]) -> None:
 
 
 def _rules(modules: str | Sequence[str] | None, projections: Sequence[Projection]) -> list[str]:
+    """Translates `target_modules` or `exclude_modules` into the rules that `LoraSpec` takes."""
     if not isinstance(modules, str):
         return sorted(modules or ())
     if modules == "all-linear":

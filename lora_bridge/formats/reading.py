@@ -1,4 +1,4 @@
-"""One reader for every adapter file. Each key is used, or nothing is returned.
+"""Reads an adapter, whichever program wrote it. A key that cannot be used is an error, and is never skipped.
 
 Shapes: E experts, or 1 for a factor that they share; R rank; I input features; O output features.
 """
@@ -17,71 +17,76 @@ from torch import Tensor
 from lora_bridge.adapters.layout import Factor
 from lora_bridge.adapters.weights import AdapterWeights, Factors
 from lora_bridge.errors import UserError
+from lora_bridge.families import family_named
+from lora_bridge.families.names import Half
 from lora_bridge.formats.files import StoredAdapter, read_files
-from lora_bridge.formats.fused import Packing, detect_packing
-from lora_bridge.formats.keys import Entry, some_of, sort_keys
-from lora_bridge.formats.names import Half, Places, guess_model_type, interleaves_gate_and_up, join_gate_up
+from lora_bridge.formats.fused import FusedPacking, detect_packing
+from lora_bridge.formats.keys import StoredFactor, identify_keys, summarise_keys
+from lora_bridge.formats.names import ProjectionIndex
 from lora_bridge.formats.peft_config import is_targeted, pattern_name, plan_named, refuse_unsupported, written_by_peft
+from lora_bridge.formats.reshaping import join_gate_up
 from lora_bridge.spec import FactorPlan, Projection
 
 
-def read_adapter(
-    source: str | os.PathLike[str], projections: Sequence[Projection], model_type: str | None = None
-) -> AdapterWeights:
-    """The adapter in a folder or a Hub repository, for a model with these projections, in fp32 on the CPU.
-
-    `model_type`, from the model's transformers config, gives the order of gate and up rows. Without it, gpt-oss is
-    recognised by its projections.
-    """
-    return interpret(read_files(source), projections, model_type)
+def read_adapter(source: str | os.PathLike[str], projections: Sequence[Projection], _: object = None) -> AdapterWeights:
+    """Reads the adapter in a folder or a Hub repository, for a model with these projections, in fp32 on the CPU."""
+    return decode_adapter(read_files(source), projections)
 
 
-def interpret(adapter: StoredAdapter, projections: Sequence[Projection], model_type: str | None) -> AdapterWeights:
+def decode_adapter(adapter: StoredAdapter, projections: Sequence[Projection]) -> AdapterWeights:
+    """Turns a file's tensors into each projection's factors, and refuses a file that does not fit the model."""
     refuse_unsupported(adapter.config, trained=True)
-    model_type = model_type or guess_model_type(projections)
-    entries, strays = sort_keys(adapter, Places(projections))
-    if strays:
+    family = projections[0].family if projections else family_named("")
+    entries, unknown_keys = identify_keys(adapter, ProjectionIndex(projections, family))
+    if unknown_keys:
         raise UserError(
-            f"The adapter does not fit this model: no projection matches {some_of(strays)}. Check the base model. "
-            "Adapters on the embeddings or the output head are not supported."
+            f"The adapter does not fit this model: no projection matches {summarise_keys(unknown_keys)}. "
+            "Check the base model. Adapters on the embeddings or the output head are not supported."
         )
     by_projection = defaultdict(list)
     for entry in entries:
-        by_projection[entry.place.projection].append(entry)
+        by_projection[entry.location.projection].append(entry)
     if not by_projection:
         raise UserError("The adapter holds no tensors.")
-    notes = adapter.notes or {}
-    promised = set(notes.get("plans", ()))
+    metadata = adapter.metadata or {}
+    expected = set(metadata.get("plans", ()))
     if written_by_peft(adapter.config):  # other writers list bare names, whichever layers they trained
-        promised |= {projection.name for projection in projections if is_targeted(adapter.config, projection)}
-    if missing := promised - {projection.name for projection in by_projection}:
-        raise UserError(f"The adapter targets {some_of(list(missing))}, but lacks the tensors. Check the base model.")
+        expected |= {projection.name for projection in projections if is_targeted(adapter.config, projection)}
+    if missing := expected - {projection.name for projection in by_projection}:
+        raise UserError(
+            f"The adapter targets {summarise_keys(list(missing))}, but lacks the tensors. Check the base model."
+        )
 
-    reader = _Reader(adapter, detect_packing(adapter, entries, model_type), interleaves_gate_and_up(model_type))
+    reader = _FactorReader(adapter, detect_packing(adapter, entries, family), family.interleaves_gate_up)
     weights = {p.name: reader.factors(p, by_projection[p]) for p in projections if p in by_projection}
     return {
-        name: _restored(factors, notes.get("plans", {}).get(name, {}))
+        name: _with_saved_plan(factors, metadata.get("plans", {}).get(name, {}))
         for name, factors in weights.items()
-        if name not in notes.get("fillers", ()) or factors.b.any()
+        if name not in metadata.get("fillers", ()) or factors.b.any()
     }
 
 
-class _Reader:
-    def __init__(self, adapter: StoredAdapter, packing: Packing, interleaved: bool) -> None:
-        self.adapter, self.packing, self.interleaved = adapter, packing, interleaved
+class _FactorReader:
+    """Assembles each projection's A and B from the tensors of one file."""
 
-    def factors(self, projection: Projection, entries: list[Entry]) -> Factors:
-        halves: dict[Half | None, list[Entry]] = defaultdict(list)
+    def __init__(self, adapter: StoredAdapter, packing: FusedPacking, interleaved: bool) -> None:
+        self.adapter = adapter
+        self.packing = packing
+        self.interleaved = interleaved
+
+    def factors(self, projection: Projection, entries: list[StoredFactor]) -> Factors:
+        """Returns the factors of `projection`, with B's rows in the model's order, from all of its tensors."""
+        halves: dict[Half | None, list[StoredFactor]] = defaultdict(list)
         for entry in entries:
-            halves[entry.place.half].append(entry)
-        layouts = {entry.layout for entry in entries}
-        if (None in halves and len(halves) > 1) or ("fused" in layouts and len(layouts) > 1):
+            halves[entry.location.half].append(entry)
+        storages = {entry.storage for entry in entries}
+        if (None in halves and len(halves) > 1) or ("fused" in storages and len(storages) > 1):
             raise UserError(f"The adapter gives {projection.name} twice, in different layouts. Keep one.")
         if None not in halves:
-            factors = self._joined({half: self._part(projection, found) for half, found in halves.items()})
+            factors = self._join_halves({half: self._read_part(projection, found) for half, found in halves.items()})
         else:
-            factors = self._part(projection, entries)
-            gate_first = self.packing.gate_first or "fused" not in layouts
+            factors = self._read_part(projection, entries)
+            gate_first = self.packing.gate_first or "fused" not in storages
             if projection.num_experts and projection.leaf == "gate_up_proj" and self.interleaved and gate_first:
                 factors = replace(factors, b=join_gate_up(*factors.b.chunk(2, 1), interleaved=True))
         copies = projection.num_experts
@@ -89,52 +94,58 @@ class _Reader:
         plan = replace(factors.plan, shared_a=shared_a, shared_b=shared_b)
         return Factors(projection, plan, factors.a.contiguous(), factors.b.contiguous())
 
-    def _part(self, projection: Projection, entries: list[Entry]) -> Factors:
-        """A whole projection, or its gate or up half."""
-        found = {factor: self._complete(factor, entries) for factor in ("a", "b")}
-        # A shared factor has no expert's name, so the plans are those of the side that has.
+    def _read_part(self, projection: Projection, entries: list[StoredFactor]) -> Factors:
+        """Reads a whole projection, or its gate or up half if the file stores those apart."""
+        found = {factor: self._entries_of(factor, entries) for factor in ("a", "b")}
+        # Rank and alpha patterns name experts, and a shared factor's key names none. So ask the other factor's keys.
         plans = [self._plan(entry) for entry in max(found.values(), key=len)]
-        plan, layout = plans[0], entries[0].layout
+        plan = plans[0]
         if any(other.rank != plan.rank for other in plans):
             raise UserError(f"The experts of {projection.name} have different ranks, which is not supported.")
-        if layout == "fused":
+        if entries[0].storage == "fused":
             shapes = self.packing.shapes(projection, plan.rank)
-            a, b = (self._take(side[0], shape) for side, shape in zip(found.values(), shapes, strict=True))
+            a, b = (self._checked_tensor(side[0], shape) for side, shape in zip(found.values(), shapes, strict=True))
             return Factors(projection, plan, *self.packing.unflatten(a, b, projection.num_experts))
-        outputs = projection.out_features // (2 if entries[0].place.half else 1)
-        a = self._gathered(found["a"], (plan.rank, projection.in_features))
-        b = self._gathered(found["b"], (outputs, plan.rank))
+        a = self._stack(found["a"], (plan.rank, projection.in_features))
+        b = self._stack(found["b"], (entries[0].location.out_features, plan.rank))
         if any(other.scale != plan.scale for other in plans):
             b = b * torch.tensor([other.scale / plan.scale for other in plans])[:, None, None]
         return Factors(projection, plan, a, b)
 
-    def _complete(self, factor: Factor, entries: list[Entry]) -> list[Entry]:
-        """One tensor, or one for each expert in order."""
-        mine = sorted((entry for entry in entries if entry.factor == factor), key=lambda entry: entry.place.expert or 0)
-        if not mine:
+    def _entries_of(self, factor: Factor, entries: list[StoredFactor]) -> list[StoredFactor]:
+        """Returns the entries of one factor: a single one, or one for each expert in order. None may be missing."""
+        matching = sorted(
+            (entry for entry in entries if entry.factor == factor), key=lambda entry: entry.location.expert or 0
+        )
+        if not matching:
             raise UserError(f"The adapter has {entries[0].key} but lacks its lora_{factor.upper()}.")
-        experts = [entry.place.expert for entry in mine]
-        if len(mine) > 1 and (None in experts or len(set(experts)) < len(experts)):
-            raise UserError(f"The adapter gives one factor twice, among {some_of([entry.key for entry in mine])}.")
-        if experts != [None] and (absent := set(range(mine[0].place.projection.num_experts)) - set(experts)):
-            raise UserError(f"The adapter has {mine[0].key} but lacks the same tensor for expert {min(absent)}.")
-        return mine
+        experts = [entry.location.expert for entry in matching]
+        if len(matching) > 1 and (None in experts or len(set(experts)) < len(experts)):
+            raise UserError(
+                f"The adapter gives one factor twice, among {summarise_keys([entry.key for entry in matching])}."
+            )
+        if experts != [None] and (absent := set(range(matching[0].location.projection.num_experts)) - set(experts)):
+            raise UserError(f"The adapter has {matching[0].key} but lacks the same tensor for expert {min(absent)}.")
+        return matching
 
-    def _gathered(self, entries: list[Entry], shape: tuple[int, int]) -> Tensor:
+    def _stack(self, entries: list[StoredFactor], shape: tuple[int, int]) -> Tensor:
+        """Returns one factor whose matrices have `shape`, with a leading axis if they are experts'."""
         first = entries[0]
-        if first.layout == "single":
-            return torch.stack([self._take(entry, shape) for entry in entries])
-        if first.layout == "dense":
-            return self._take(first, shape)
+        if first.storage == "per_expert":
+            return torch.stack([self._checked_tensor(entry, shape) for entry in entries])
+        if first.storage == "dense":
+            return self._checked_tensor(first, shape)
         is_shared = self.adapter.tensors[first.key].shape[:1] == (1,)
-        return self._take(first, (1 if is_shared else first.place.projection.num_experts, *shape))
+        return self._checked_tensor(first, (1 if is_shared else first.location.projection.num_experts, *shape))
 
-    def _joined(self, halves: dict[Half | None, Factors]) -> Factors:
-        """Gate and up as one projection: at their rank if they have the same A, else at the sum of their ranks."""
+    def _join_halves(self, halves: dict[Half | None, Factors]) -> Factors:
+        """Joins gate and up into one projection: at their rank if they have the same A, else at the sum of both."""
         first = next(iter(halves.values()))
         absent = replace(first, b=torch.zeros_like(first.b))
         gate, up = halves.get("gate", absent), halves.get("up", absent)
-        a, gate_b, up_b = gate.a, gate.b, up.b * (up.plan.scale / gate.plan.scale)
+        a = gate.a
+        gate_b = gate.b
+        up_b = up.b * (up.plan.scale / gate.plan.scale)
         if not torch.equal(gate.a, up.a):
             copies = max(len(gate.a), len(up.a))
             a = torch.cat([gate.a.expand(copies, -1, -1), up.a.expand(copies, -1, -1)], 1)
@@ -142,11 +153,12 @@ class _Reader:
         b = join_gate_up(*torch.broadcast_tensors(gate_b, up_b), interleaved=self.interleaved)
         return Factors(first.projection, replace(gate.plan, rank=a.shape[1]), a, b)
 
-    def _plan(self, entry: Entry) -> FactorPlan:
-        config, projection = self.adapter.config, entry.place.projection
-        return plan_named(config, projection.name if entry.layout == "fused" else pattern_name(config, entry.module))
+    def _plan(self, entry: StoredFactor) -> FactorPlan:
+        config = self.adapter.config
+        name = entry.location.projection.name if entry.storage == "fused" else pattern_name(config, entry.module)
+        return plan_named(config, name)
 
-    def _take(self, entry: Entry, shape: tuple[int, ...]) -> Tensor:
+    def _checked_tensor(self, entry: StoredFactor, shape: tuple[int, ...]) -> Tensor:
         tensor = self.adapter.tensors[entry.key]
         if tensor.shape != shape:
             raise UserError(
@@ -161,13 +173,18 @@ class _Reader:
         return tensor
 
 
-def _restored(factors: Factors, noted: dict[str, Any]) -> Factors:
-    """Adds what we noted on writing, as far as the config and the tensors still agree with it."""
+def _with_saved_plan(factors: Factors, saved_plan: dict[str, Any]) -> Factors:
+    """Restores the exact scale, the dropout and the sharing from our metadata, which PEFT's format cannot express.
+
+    The scale and the sharing are used only if the config and the tensors, which may have been edited, still agree.
+    """
     plan, a, b = factors.plan, factors.a, factors.b
-    if math.isclose(noted.get("scale", 0), plan.scale, rel_tol=1e-9):
-        plan = replace(plan, scale=noted["scale"])
-    if noted.get("shared_a") and (a == a[:1]).all():
-        plan, a = replace(plan, shared_a=True), a[:1].clone()
-    if noted.get("shared_b") and (b == b[:1]).all():
-        plan, b = replace(plan, shared_b=True), b[:1].clone()
-    return Factors(factors.projection, replace(plan, dropout=plan.dropout or noted.get("dropout", 0.0)), a, b)
+    if math.isclose(saved_plan.get("scale", 0), plan.scale, rel_tol=1e-9):
+        plan = replace(plan, scale=saved_plan["scale"])
+    if saved_plan.get("shared_a") and (a == a[:1]).all():
+        plan = replace(plan, shared_a=True)
+        a = a[:1].clone()
+    if saved_plan.get("shared_b") and (b == b[:1]).all():
+        plan = replace(plan, shared_b=True)
+        b = b[:1].clone()
+    return Factors(factors.projection, replace(plan, dropout=plan.dropout or saved_plan.get("dropout", 0.0)), a, b)

@@ -1,4 +1,4 @@
-"""Writing a folder so that a crash never leaves half a file in it."""
+"""Writes a folder so that a crash never leaves half a file in it."""
 
 import os
 import shutil
@@ -42,7 +42,7 @@ def staged_folder(folder: Path) -> Iterator[Path]:
 
 
 def require_vacant(folder: Path) -> None:
-    """Refuses a `folder` that holds anything, the input among all else."""
+    """Refuses a `folder` that is not new or empty, so that a command cannot overwrite anything, even its own input."""
     try:
         taken = os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir()))
     except OSError as error:

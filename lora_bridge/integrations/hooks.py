@@ -1,4 +1,4 @@
-"""Replacing a host's function, once, after checking that it is still the one we know."""
+"""Replaces a function of a host trainer, once, after checking that it still has the parameters that we rely on."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -13,7 +13,10 @@ Hook = Callable[[Callable[..., Any], dict[str, Any]], Any]
 
 
 def intercept(target: str, parameters: Sequence[str], hook: Hook) -> None:
-    """Sends calls of `target`, "module:name" or "module:Class.method", to `hook`, which reads `parameters`."""
+    """Sends every call of `target`, "module:name" or "module:Class.method", to `hook`.
+
+    `parameters` are the arguments that the hook reads. If the function has moved or lacks one, this raises at once.
+    """
     module, _, path = target.partition(":")
     *parents, name = path.split(".")
     try:
@@ -22,20 +25,20 @@ def intercept(target: str, parameters: Sequence[str], hook: Hook) -> None:
             owner = getattr(owner, parent)
         original = getattr(owner, name)
     except (ImportError, AttributeError) as error:
-        raise _moved(target, str(error)) from error
+        raise _changed_error(target, str(error)) from error
     if getattr(original, "_lora_bridge_hook", None) is hook:
         return
     signature = inspect.signature(original)
     if missing := [parameter for parameter in parameters if parameter not in signature.parameters]:
-        raise _moved(target, f"it has no parameter {missing[0]!r}")
-    collectors = [key for key, value in signature.parameters.items() if value.kind is value.VAR_KEYWORD]
+        raise _changed_error(target, f"it has no parameter {missing[0]!r}")
+    var_keywords = [key for key, value in signature.parameters.items() if value.kind is value.VAR_KEYWORD]
 
     @wraps(original)
     def intercepted(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = dict(bound.arguments)
-        for key in collectors:
+        for key in var_keywords:
             arguments |= arguments.pop(key)
         return hook(original, arguments)
 
@@ -43,7 +46,7 @@ def intercept(target: str, parameters: Sequence[str], hook: Hook) -> None:
     setattr(owner, name, intercepted)
 
 
-def _moved(target: str, cause: str) -> UserError:
+def _changed_error(target: str, cause: str) -> UserError:
     return UserError(
         f"lora_bridge needs {target.replace(':', '.')}, which has moved or changed in this release ({cause}). "
         "Use a release that docs/megatron-bridge.md, docs/verl.md or docs/miles.md names as tested."

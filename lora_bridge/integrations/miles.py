@@ -1,4 +1,4 @@
-"""`--custom-megatron-init-path lora_bridge.integrations.miles.install` in miles."""
+"""Our adapters in miles, turned on by `--custom-megatron-init-path lora_bridge.integrations.miles.install`."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.formats.reading import read_adapter
 from lora_bridge.integrations.hooks import intercept
 from lora_bridge.integrations.megatron_bridge.lora import HostedLoRA, check_options
-from lora_bridge.integrations.megatron_bridge.stream import Receiver
+from lora_bridge.integrations.megatron_bridge.stream import ExportTarget
 from lora_bridge.models import adapted
 from lora_bridge.models.megatron.checkpointing import base_only, is_adapted
 from lora_bridge.vendors import install_rocm_fallback
@@ -25,6 +25,7 @@ from lora_bridge.vendors import install_rocm_fallback
 __all__ = ["install"]
 
 _PACKAGE = "miles.backends.megatron_utils"
+# Fields of our LoRA that miles has flags for, or that do not apply, and what to use in place of each.
 _FLAGS = {
     "dim": "--lora-rank",
     "alpha": "--lora-alpha",
@@ -41,7 +42,7 @@ _logger = logging.getLogger(__name__)
 
 
 def install(args: Namespace) -> None:
-    """miles calls this in each trainer process, before it builds the model."""
+    """Hooks how miles makes, saves and loads adapters. miles calls it in each trainer, before building the model."""
     if args.lora_rank <= 0:
         raise UserError("lora_bridge needs --lora-rank, or miles trains every weight.")
     if args.megatron_to_hf_mode != "bridge":
@@ -61,6 +62,7 @@ def _create_lora_instance(original: Callable[..., Any], call: dict[str, Any]) ->
 
 
 def _lora(args: Namespace) -> HostedLoRA:
+    """Builds our LoRA from miles' flags, and refuses settings that we or SGLang cannot honour."""
     options = dict(getattr(args, "lora_bridge", None) or {})  # from the YAML that --custom-config-path names
     check_options(options, "lora_bridge", set_by_host=_FLAGS)
     shared_outer = bool(getattr(args, "experts_shared_outer_loras", False))
@@ -77,7 +79,7 @@ def _lora(args: Namespace) -> HostedLoRA:
     if is_served and (unnamed := [leaf for leaf in leaves if leaf in _GROUPS or "*" in leaf]):
         raise UserError(f"miles cannot pass the target {unnamed[0]!r} on to SGLang. Name projections, such as q_proj.")
     has_gate_and_up = bool(leaves & {"gate_proj", "gate_up_proj", "linear_fc1", "linear_fc1_gate"})
-    receiver = Receiver(
+    export_target = ExportTarget(
         "sglang",
         args.lora_rank,
         args.lora_alpha,
@@ -93,7 +95,7 @@ def _lora(args: Namespace) -> HostedLoRA:
         dim=args.lora_rank,
         alpha=args.lora_alpha,
         dropout=args.lora_dropout,
-        receiver=receiver,
+        export_target=export_target,
         **options,
     )
 
@@ -103,7 +105,10 @@ def _listed(names: str | list[str] | None) -> list[str]:
 
 
 def _load_base(original: Callable[..., Any], call: dict[str, Any]) -> Any:
-    """miles keeps adapters in files of their own, so a Megatron checkpoint on disk is always one of the base."""
+    """Loads a Megatron checkpoint without looking for adapters in it.
+
+    miles keeps adapters in files of their own, so a Megatron checkpoint on disk always holds the base alone.
+    """
     # After a fault, a peer sends its whole state in memory. A run that has only just started has an empty manager.
     manager = (call["checkpointing_context"] or {}).get("local_checkpoint_manager")
     if manager is not None and manager.find_latest() >= 0:
@@ -113,7 +118,10 @@ def _load_base(original: Callable[..., Any], call: dict[str, Any]) -> Any:
 
 
 def _save(original: Callable[..., Any], call: dict[str, Any]) -> Any:
-    """miles saves a distributed optimizer's `state_dict`, which has neither the moments nor the fp32 weights."""
+    """Saves miles' checkpoint, and adds the optimizer's state and each projection's rank and scale.
+
+    miles saves only a distributed optimizer's `state_dict`, which has neither the moments nor the fp32 weights.
+    """
     saved = original(**call)
     if _is_distributed(call["optimizer"]):
         call["optimizer"].save_parameter_state(str(_optimizer_file(call["save_dir"])))
@@ -126,7 +134,11 @@ def _save(original: Callable[..., Any], call: dict[str, Any]) -> Any:
 
 @torch.no_grad()
 def _load(original: Callable[..., Any], call: dict[str, Any]) -> tuple[bool, int | None]:
-    """miles would start afresh from a folder that is not its own, and step from stale fp32 weights after any."""
+    """Loads `--lora-adapter-path`: as a resumed checkpoint if it fits this run, and otherwise as weights alone.
+
+    miles by itself would ignore a folder that it did not write, and train a new adapter. It would also leave the
+    optimizer's fp32 copy of the weights as it was, so that the next step would undo the load.
+    """
     model, folder, optimizer = call["model"], call["adapter_path"], call["optimizer"]
     if not is_adapted(model):  # a critic
         return original(**call)
@@ -149,8 +161,13 @@ def _load(original: Callable[..., Any], call: dict[str, Any]) -> tuple[bool, int
 
 
 def _load_weights(model: list[Any], folder: str) -> None:
-    """miles saves what it sends to SGLang, where zeros fill out the rank and the fused layers. They are dropped."""
-    sites, plans, weights = adapted.find_sites(model), adapted.plans_of(model), {}
+    """Loads an adapter folder's update into the model, without any zero padding.
+
+    miles saves what it sends to SGLang, where zeros pad the rank and fill out the fused layers.
+    """
+    sites = adapted.find_sites(model)
+    plans = adapted.plans_of(model)
+    weights = {}
     for name, factors in read_adapter(folder, sites.projections).items():
         rank = plans[name].rank if name in plans else 0
         if factors.plan.rank <= rank or factors.b[..., rank:].any():
@@ -162,8 +179,12 @@ def _load_weights(model: list[Any], folder: str) -> None:
 
 
 def _holds_this_ranks_factors(folder: Path, model: list[Any]) -> bool:
-    """False for a PEFT folder, a checkpoint of Bridge's own LoRA, and one with other shapes, targets or scales."""
-    plans, record = _plans(model), folder / _PLANS_FILE
+    """Says whether `folder` is a miles checkpoint that this rank can resume from as it is.
+
+    A PEFT folder is not, nor a checkpoint of Bridge's own LoRA, nor one with other shapes, targets or scales.
+    """
+    plans = _plans(model)
+    record = folder / _PLANS_FILE
     if record.is_file() and json.loads(record.read_text()) != plans:
         return False
     shard = folder / f"adapter_megatron_rank{dist.get_rank()}.pt"
@@ -176,7 +197,7 @@ def _holds_this_ranks_factors(folder: Path, model: list[Any]) -> bool:
 
 
 def _plans(model: list[Any]) -> dict[str, list[float]]:
-    """What the factors' shapes do not tell: which of a fused layer's projections they serve, and at what scale."""
+    """Returns each adapted projection's rank and scale, which the shapes in miles' checkpoint do not show."""
     return {name: [plan.rank, plan.scale] for name, plan in adapted.plans_of(model).items()}
 
 
@@ -185,5 +206,5 @@ def _is_distributed(optimizer: Any) -> bool:
 
 
 def _optimizer_file(folder: str) -> Path:
-    """Only the first rank of each data-parallel group writes and reads one."""
+    """Returns the path of this rank's optimizer state. Only the first rank of each data-parallel group has one."""
     return Path(folder, f"lora_bridge_v1_optimizer_rank{dist.get_rank()}.pt")

@@ -78,7 +78,7 @@ def read(folder):
 
 @contextmanager
 def edited(folder):
-    """Rewrites an adapter as another program would, without our notes."""
+    """Rewrites an adapter as another program would, without our metadata."""
     tensors, config = read(folder)
     yield tensors, config
     write(folder, tensors, config)

@@ -55,7 +55,7 @@ def test_each_export_passes_for_its_consumer(name, run):
         ("llama", {"targets": ["q_proj"]}, "peft", "sglang", "needs v_proj"),
     ],
 )
-def test_verify_names_the_fault_and_a_command_that_mends_it(name, options, written_for, consumer, message, run):
+def test_verify_names_the_fault_and_a_command_that_fixes_it(name, options, written_for, consumer, message, run):
     prepare(name, **options)
     assert run(f"export adapter --format {written_for} --out wrong")[0] == 0
     status, output = run(f"verify wrong --format {consumer}")

@@ -71,7 +71,7 @@ def test_a_random_adapter_keeps_its_update_through_a_chain_of_formats(seed, tmp_
     again = weights
     for format in draw.sample(FORMATS, 3):
         export_adapter(again, tmp_path / format, format, config=model.config)
-        again = read_adapter(tmp_path / format, find_sites(model).projections, model.config.model_type)
+        again = read_adapter(tmp_path / format, find_sites(model).projections)
         assert again.keys() == weights.keys()
         assert max(relative_error(update(again[name]), update(weights[name])) for name in weights) < 1e-6
 
@@ -92,7 +92,7 @@ def test_our_own_files_come_back_exactly(mode, tmp_path):
     assert all(torch.equal(again[name].factor(f), weights[name].factor(f)) for name in weights for f in "ab")
 
 
-def test_an_alpha_edited_in_the_config_beats_our_notes(tmp_path):
+def test_an_alpha_edited_in_the_config_beats_our_metadata(tmp_path):
     model, _ = adapted("llama")
     save_adapter(model, tmp_path)
     files.write_json(read(tmp_path)[1] | {"lora_alpha": 2}, tmp_path / "adapter_config.json")
@@ -141,8 +141,8 @@ def test_gpt_oss_rows_are_interleaved_for_vllm_and_gate_first_for_sglang():
     torch.testing.assert_close(served(tensors, config, f"{block}.gate_up_proj"), gate_first)
     tensors, config = consumer_tensors(weights, "vllm", model.config)
     a, b = (tensors[f"{PREFIX}{block}.base_layer.lora_{letter}.weight"] for letter in "AB")
-    product = torch.einsum("ore,eri->eoi", b.view(64, -1, 4), a.view(4, -1, 32))
-    torch.testing.assert_close(config["lora_alpha"] / config["r"] * product, expected)
+    matmul = torch.einsum("ore,eri->eoi", b.view(64, -1, 4), a.view(4, -1, 32))
+    torch.testing.assert_close(config["lora_alpha"] / config["r"] * matmul, expected)
 
 
 @pytest.mark.parametrize("format", FORMATS)

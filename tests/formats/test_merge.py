@@ -154,7 +154,7 @@ def test_a_base_that_transformers_cached_merges_offline(tmp_path):
 
 def test_one_shard_is_held_at_a_time(tmp_path, monkeypatch):
     prepare(tmp_path, "qwen3_moe")
-    written, read = [], merging.Checkpoint.read
+    written, read = [], merging.BaseCheckpoint.read
 
     def save_and_watch(tensors, *arguments):
         save_file(tensors, *arguments)
@@ -165,7 +165,7 @@ def test_one_shard_is_held_at_a_time(tmp_path, monkeypatch):
         return read(checkpoint, key)
 
     monkeypatch.setattr(merging, "save_file", save_and_watch)
-    monkeypatch.setattr(merging.Checkpoint, "read", read_if_released)
+    monkeypatch.setattr(merging.BaseCheckpoint, "read", read_if_released)
     assert merge(tmp_path) == 0
     assert len(written) == len(tensors_in(tmp_path / "base"))
 

@@ -12,8 +12,7 @@ from safetensors.torch import load_file
 
 from lora_bridge import UserError, load_adapter, save_adapter
 from lora_bridge.formats.files import read_files
-from lora_bridge.formats.reading import read_adapter
-from lora_bridge.formats.verdicts import judge
+from lora_bridge.formats.verification import verify_adapter
 from lora_bridge.models.adapted import find_sites
 from tests.formats.adapters import SHAPES, base, edited, logits, read, write
 from tests.formats.write_with_peft import OPTIONS, write_all
@@ -55,14 +54,6 @@ def test_we_give_the_logits_of_the_release_that_wrote_it(written, version, shape
 
 
 @pytest.mark.parametrize("shape", ["gpt_oss", "qwen3_moe_square"])
-def test_square_experts_are_read_alike_without_the_model_type(written, shape):
-    model, folder = base(shape), written / "0.18.1" / shape / "down"
-    projections = find_sites(model).projections
-    told, guessed = read_adapter(folder, projections, model.config.model_type), read_adapter(folder, projections)
-    assert all(torch.equal(told[name].a, guessed[name].a) for name in told)
-
-
-@pytest.mark.parametrize("shape", ["gpt_oss", "qwen3_moe_square"])
 def test_a_release_too_old_to_record_its_version_is_read_as_0_18(written, shape, tmp_path):
     folder = written / "0.18.1" / shape / "down"
     with edited(write(tmp_path, *read(folder))) as (_, config):
@@ -83,7 +74,7 @@ def test_an_old_square_adapter_misleads_todays_peft_until_we_convert_it(written,
     with pytest.raises(AssertionError):
         assert_gives_its_logits(peft.PeftModel.from_pretrained(base("gpt_oss"), folder), folder)
     for consumer in ("peft", "vllm"):
-        (problem,) = judge(read_files(folder), consumer, find_sites(model).projections, model.config).problems
+        (problem,) = verify_adapter(read_files(folder), consumer, find_sites(model).projections, model.config).problems
         assert "packed in another way" in problem
     save_adapter(load_adapter(model, folder), tmp_path)
     assert_gives_its_logits(peft.PeftModel.from_pretrained(base("gpt_oss"), tmp_path), folder)

@@ -105,8 +105,8 @@ def test_what_miles_writes_for_gpt_oss(mode, tmp_path):
     ours = load_adapter(base("gpt_oss"), tmp_path)
     assert_same_logits(ours, model)
     assert plans_of(ours) == plans_of(model)
-    guessed = read_adapter(tmp_path, find_sites(base("gpt_oss")).projections)
-    assert all(torch.equal(guessed[name].b, weights[name].b) for name in weights)
+    from_projections = read_adapter(tmp_path, find_sites(base("gpt_oss")).projections)
+    assert all(torch.equal(from_projections[name].b, weights[name].b) for name in weights)
 
 
 def test_a_shared_factor_beside_numbered_partners(tmp_path):

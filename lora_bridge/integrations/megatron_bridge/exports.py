@@ -1,29 +1,37 @@
-"""Bridge's exports, for a model with our adapters. For any other model each hook calls Bridge's own code."""
+"""Hooks Bridge's exports so that they include our adapters. For any other model, each calls Bridge's own code."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from megatron.bridge.models.conversion import model_bridge
 from megatron.bridge.utils import instantiate_utils
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.api import save_adapter
 from lora_bridge.distributed import collective_device
 from lora_bridge.errors import UserError
+from lora_bridge.families import family_of
+from lora_bridge.formats.merger import Merger
 from lora_bridge.integrations.hooks import intercept
-from lora_bridge.integrations.megatron_bridge.merging import Merger
 from lora_bridge.integrations.megatron_bridge.optimizer import leave_out_stub_optimizers
-from lora_bridge.integrations.megatron_bridge.stream import adapter_tensors, megatron_name, receiver_of
+from lora_bridge.integrations.megatron_bridge.stream import adapter_tensors, export_target_of, megatron_name
 from lora_bridge.models.adapted import chunks_of, get_weights
 from lora_bridge.models.megatron.checkpointing import is_adapted, unwrapped
+from lora_bridge.spec import layer_pattern
 
 _AUTO_BRIDGE = "megatron.bridge.models.conversion.auto_bridge:AutoBridge"
 _MODEL_BRIDGE = "megatron.bridge.models.conversion.model_bridge:MegatronModelBridge"
+_UNQUANTISED = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def install() -> None:
-    """Hooks Bridge's exports and checkpoints. Applying a `LoRA` calls it; after a plain `inject`, call it once."""
+    """Hooks Bridge's exports and checkpoints. Applying a `LoRA` calls it; after a plain `inject`, call it once.
+
+    The export hooks act only on models with our adapters. The optimizer hook acts on the whole process.
+    """
     leave_out_stub_optimizers()
     intercept(f"{_AUTO_BRIDGE}.export_adapter_weights", ["model", "cpu"], _export_adapter_weights)
     intercept(f"{_AUTO_BRIDGE}.export_hf_weights", ["model", "conversion_tasks"], _export_hf_weights)
@@ -37,38 +45,49 @@ def install() -> None:
 
 
 def _export_adapter_weights(original: Callable[..., Any], call: dict[str, Any]) -> Any:
+    """Returns the adapter's tensors in the export target's format, in the kind of tuple that the host unpacks."""
     if not is_adapted(chunks := chunks_of(call["model"])):
         return original(**call)
     _refuse_options(call)
-    receiver, pretrained = receiver_of(chunks), call["self"].hf_pretrained
-    if receiver.format is None:
+    target = export_target_of(chunks)
+    pretrained = call["self"].hf_pretrained
+    if target.format is None:
         raise UserError("The rollout engine is not known, and each reads its own layout. Set lora.export_format.")
     # Read now: the host may offload or swap the parameters before it draws the tensors.
     weights = _current_weights(chunks)
-    _merger(weights, pretrained)  # checks the names
-    device, dtype = "cpu" if call["cpu"] else collective_device(), unwrapped(chunks[0]).config.params_dtype
+    _check_names(weights, pretrained)
+    family = family_of(_config(pretrained))
+    device = "cpu" if call["cpu"] else collective_device()
+    dtype = unwrapped(chunks[0]).config.params_dtype
 
     def item(key: str, tensor: Tensor) -> tuple:
         if call.get("with_megatron_names"):
-            return model_bridge.HFSourcedWeightTuple(key, tensor, (megatron_name(key),))
+            return model_bridge.HFSourcedWeightTuple(key, tensor, (megatron_name(key, family),))
         if len(model_bridge.HFWeightTuple._fields) == 3:  # miles' fork
-            return model_bridge.HFWeightTuple(key, tensor, megatron_name(key))
-        return (key, tensor, megatron_name(key)) if receiver.wants_triples else model_bridge.HFWeightTuple(key, tensor)
+            return model_bridge.HFWeightTuple(key, tensor, megatron_name(key, family))
+        if target.wants_triples:
+            return key, tensor, megatron_name(key, family)
+        return model_bridge.HFWeightTuple(key, tensor)
 
-    tensors = adapter_tensors(weights, receiver, _config(pretrained))
+    tensors = adapter_tensors(weights, target, _config(pretrained))
     return (item(key, tensor.to(device, dtype)) for key, tensor in tensors)
 
 
 def _export_hf_weights(original: Callable[..., Any], call: dict[str, Any]) -> Any:
-    """miles' fork of Bridge adds Megatron's name to each pair. On Bridge itself, it is that of the task in hand."""
+    """Adds Megatron's parameter name to each exported pair, when miles runs on upstream Bridge.
+
+    miles expects the triples that its own fork yields. The name is read from Bridge's current conversion task.
+    """
     is_unnamed = len(model_bridge.HFWeightTuple._fields) == 2 and not call.get("with_megatron_names")
-    if not (is_unnamed and receiver_of(chunks_of(call["model"])).wants_triples):
+    if not (is_unnamed and export_target_of(chunks_of(call["model"])).wants_triples):
         return original(**call)
-    tasks = _WatchedTasks(call["conversion_tasks"] or call["self"].get_conversion_tasks(call["model"]))
+    tasks = _TrackedTasks(call["conversion_tasks"] or call["self"].get_conversion_tasks(call["model"]))
     return ((key, tensor, tasks.current.param_name) for key, tensor in original(**call | {"conversion_tasks": tasks}))
 
 
-class _WatchedTasks:
+class _TrackedTasks:
+    """Bridge's list of conversion tasks, which remembers the task that iteration has reached."""
+
     def __init__(self, tasks: Any) -> None:
         self.tasks = tasks
         self.current: Any = None
@@ -83,11 +102,28 @@ class _WatchedTasks:
 
 
 def _stream_weights(original: Callable[..., Any], call: dict[str, Any]) -> Any:
+    """Returns Bridge's stream of base weights, with the adapter merged into each if the caller asks for that."""
     if not (call["merge_adapter_weights"] and is_adapted(chunks := chunks_of(call["megatron_model"]))):
         return original(**call)
-    merger = _merger(_current_weights(chunks), call["hf_pretrained"])
+    weights = _current_weights(chunks)
+    _check_names(weights, call["hf_pretrained"])
+    merger = Merger(weights, family_of(_config(call["hf_pretrained"])))
     base: Iterator[Any] = original(**call | {"merge_adapter_weights": False})
-    return (item._replace(weight=merger.merged(item.param_name, item.weight)) for item in base)
+    return (item._replace(weight=_merged(merger, item.param_name, item.weight)) for item in base)
+
+
+def _merged(merger: Merger, key: str, tensor: Tensor) -> Tensor:
+    """Returns `tensor` with its update added. It may be the base weight itself, so the update goes into a copy."""
+    if merger.locate(key) is None:
+        return tensor
+    if tensor.dtype not in _UNQUANTISED:
+        raise UserError(
+            f"Cannot merge the adapter into {key}, which Bridge exports as {tensor.dtype}: rounding to that would "
+            "erase the update. Export unquantised weights, or send the adapter by itself."
+        )
+    result = tensor.detach().clone(memory_format=torch.contiguous_format)
+    merger.add_update(key, result)
+    return result
 
 
 def _save_hf_adapter(original: Callable[..., Any], call: dict[str, Any]) -> Any:
@@ -95,7 +131,7 @@ def _save_hf_adapter(original: Callable[..., Any], call: dict[str, Any]) -> Any:
         return original(**call)
     _refuse_options(call)
     base_model = call["base_model_name_or_path"] or getattr(call["self"].hf_pretrained, "model_name_or_path", None)
-    _merger(_current_weights(chunks), call["self"].hf_pretrained)  # checks the names
+    _check_names(_current_weights(chunks), call["self"].hf_pretrained)
     return save_adapter(chunks, call["path"], base_model=str(base_model) if base_model else None)
 
 
@@ -107,15 +143,23 @@ def _refuse_options(call: dict[str, Any]) -> None:
         raise UserError("exclude_adapter_base_prefixes is not supported. Leave layers out with exclude_modules.")
 
 
-def _config(pretrained: Any) -> Any:
+def _config(pretrained: Any) -> PreTrainedConfig:
+    """Returns the transformers config of a bridge's `hf_pretrained`, which may be that config itself."""
     return getattr(pretrained, "config", pretrained)
 
 
-def _merger(weights: AdapterWeights, pretrained: Any) -> Merger:
-    merger = Merger(weights, _config(pretrained).model_type)
-    if source := getattr(getattr(pretrained, "state", None), "source", None):  # a bridge made from a config has none
-        merger.require_names_in(source.get_all_keys())
-    return merger
+def _check_names(weights: AdapterWeights, pretrained: Any) -> None:
+    """Refuses an adapted projection that the checkpoint does not name, since its update would be lost unnoticed."""
+    source = getattr(getattr(pretrained, "state", None), "source", None)
+    if not source:  # a bridge made from a config has no checkpoint
+        return
+    merger = Merger(weights, family_of(_config(pretrained)))
+    found = {location.projection.name for key in source.get_all_keys() if (location := merger.locate(key))}
+    if missing := weights.keys() - found:
+        raise UserError(
+            f"Cannot export {layer_pattern(min(missing))}: this model's checkpoint holds it under another name, "
+            "so the update would be lost. Train this model with Bridge's own LoRA."
+        )
 
 
 def _current_weights(chunks: Sequence[nn.Module]) -> AdapterWeights:
@@ -124,7 +168,7 @@ def _current_weights(chunks: Sequence[nn.Module]) -> AdapterWeights:
 
 
 def _finish_parameter_gather(chunks: Sequence[Any]) -> None:
-    """With an overlapped gather, other ranks' updates arrive only during the next forward pass."""
+    """Gathers the other ranks' updates now. With an overlapped gather they would arrive in the next forward pass."""
     for chunk in chunks:
         if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
             chunk.start_param_sync(force_sync=True)

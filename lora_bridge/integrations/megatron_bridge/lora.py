@@ -11,12 +11,13 @@ from torch import nn
 from lora_bridge.api import adapters_disabled, inject, load_adapter
 from lora_bridge.errors import UserError, did_you_mean
 from lora_bridge.integrations.megatron_bridge.exports import install
-from lora_bridge.integrations.megatron_bridge.stream import Receiver, StreamFormat, set_receiver
+from lora_bridge.integrations.megatron_bridge.stream import ExportTarget, StreamFormat, set_export_target
 from lora_bridge.models.adapted import adapters_of, chunks_of
 from lora_bridge.spec import LoraSpec
 from lora_bridge.vendors import install_rocm_fallback
 
-_BRIDGES_NAMES = {
+# Settings of Bridge's own LoRA, and ours that do the same.
+_BRIDGE_EQUIVALENTS = {
     "share_expert_adapters": "experts=shared or experts=per_expert",
     "experts_shared_outer_loras": "experts=shared_outer",
     "normalize_moe_lora": "expert_rank=top_k",
@@ -25,9 +26,10 @@ _BRIDGES_NAMES = {
 
 @dataclass
 class LoRA(PEFT):
-    """Use it where Bridge's `LoRA` goes. docs/megatron-bridge.md describes the fields.
+    """Our adapters as a PEFT method, for use wherever Bridge's `LoRA` goes. docs/megatron-bridge.md lists the fields.
 
-    They are read when it is applied to a model, since Bridge's recipes change them after making the object.
+    The fields are read when it is applied to a model, since Bridge's recipes change them after making the object.
+    Bridge writes this class's import path into each checkpoint's run_config.yaml, so the class cannot move.
     """
 
     target_modules: list[str] = field(default_factory=lambda: ["all-linear"])
@@ -47,8 +49,9 @@ class LoRA(PEFT):
         self._spec()  # refuses bad values before a model is built
 
     def __call__(self, model: Any, training: bool = True) -> Any:
-        """Every rank must call it, before the model is wrapped in DDP. Base weights may load before or after."""
-        spec, chunks = self._spec(), chunks_of(model)
+        """Adds the adapters. Every rank must call it before DDP wraps the model; base weights may load later."""
+        spec = self._spec()
+        chunks = chunks_of(model)
         if any(parameter.is_meta for chunk in chunks for parameter in chunk.parameters()):
             raise UserError("The model is on the meta device. Build it with init_model_with_meta_device=False.")
         install()
@@ -56,7 +59,7 @@ class LoRA(PEFT):
         inject(chunks, spec)
         if self.init_from:
             load_adapter(chunks, self.init_from)
-        set_receiver(chunks, self._receiver())
+        set_export_target(chunks, self._export_target())
         for chunk in chunks:
             _unfuse_clamped_activation(chunk)
             chunk.train(training)
@@ -78,8 +81,8 @@ class LoRA(PEFT):
         for adapter in adapters_of(model):
             adapter.enabled = False
 
-    def _receiver(self) -> Receiver:
-        return Receiver(self.export_format, self.dim, self.alpha)
+    def _export_target(self) -> ExportTarget:
+        return ExportTarget(self.export_format, self.dim, self.alpha)
 
     def _spec(self) -> LoraSpec:
         if self.export_format not in (formats := get_args(StreamFormat)):
@@ -91,16 +94,19 @@ class LoRA(PEFT):
 
 @dataclass
 class HostedLoRA(LoRA):
-    """For a trainer that knows more about where the adapter goes than the fields say."""
+    """A `LoRA` whose export target is set by the host, verl or miles, which knows what server will load the adapter."""
 
-    receiver: Receiver = field(default_factory=Receiver)
+    export_target: ExportTarget = field(default_factory=ExportTarget)
 
-    def _receiver(self) -> Receiver:
-        return self.receiver
+    def _export_target(self) -> ExportTarget:
+        return vars(self).get("receiver", self.export_target)
 
 
 def _unfuse_clamped_activation(chunk: nn.Module) -> None:
-    """The fused activation clamps before it adds the bias, and gpt-oss after. Layers read this setting on each call."""
+    """Turns off Megatron's fused bias and activation in a model that clamps its activation, as gpt-oss does.
+
+    The fused kernel clamps before it adds the bias, but the model clamps after. Layers read the setting on each call.
+    """
     for module in chunk.modules():
         config: Any = getattr(module, "config", None)
         if getattr(config, "activation_func_clamp_value", None) is not None and config.add_bias_linear:
@@ -111,6 +117,6 @@ def check_options(options: Mapping[str, Any], where: str, *, set_by_host: Mappin
     """Refuses a key that is no field of `LoRA`, or for which the host has a setting of its own."""
     known = {each.name for each in fields(LoRA) if each.init} - set_by_host.keys()
     for key in options.keys() - known:
-        instead = {**_BRIDGES_NAMES, **set_by_host}.get(key)
+        instead = {**_BRIDGE_EQUIVALENTS, **set_by_host}.get(key)
         advice = f" Use {instead}." if instead else did_you_mean(key, known)
         raise UserError(f"{where}.{key} is not a setting of lora_bridge.{advice}")

@@ -1,4 +1,4 @@
-"""A base model's checkpoint on disk, read one tensor at a time, with MXFP4 experts seen as the bf16 they stand for.
+"""Reads a base model's checkpoint one tensor at a time. MXFP4 experts are presented as the bf16 that they encode.
 
 Shapes: E experts, O output features, I = G * 32 input features in G groups.
 """
@@ -22,13 +22,15 @@ FLOAT_BYTES = {"F64": 8, "F32": 4, "BF16": 2, "F16": 2}
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor as the header of its safetensors file describes it."""
+
     file: str
     shape: tuple[int, ...]
     dtype: str  # in safetensors' spelling
 
 
-class Checkpoint:
-    """Opening it reads the files' headers alone."""
+class BaseCheckpoint:
+    """A folder of safetensors files and their config. Opening it reads only the headers, into `tensors`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -46,7 +48,8 @@ class Checkpoint:
         self.tensors = dict(self._stored)
         for key, stored in self._stored.items():
             if self.is_mxfp4 and key.endswith("_blocks"):
-                name, scales = key.removesuffix("_blocks"), self._stored.get(key.removesuffix("blocks") + "scales")
+                name = key.removesuffix("_blocks")
+                scales = self._stored.get(f"{name}_scales")
                 if scales is None or len(scales.shape) != 3 or stored.shape != (*scales.shape, 16):
                     raise UserError(f"{folder} is not a whole MXFP4 checkpoint: {key} has no scales that fit it.")
                 experts, outputs, groups = scales.shape
@@ -54,13 +57,17 @@ class Checkpoint:
                 self.tensors[name] = StoredTensor(stored.file, (experts, groups * 32, outputs), "BF16")
 
     def read(self, key: str) -> Tensor:
-        """A tensor that the caller may change."""
+        """Returns one of `tensors`, as a copy that the caller may change."""
         if key in self._stored:
             return self._read_stored(key).clone()
         return _dequantised(self._read_stored(f"{key}_blocks"), self._read_stored(f"{key}_scales"))
 
-    def shards(self, *, as_float32: bool) -> dict[str, list[str]]:
-        """The keys of each file to write: as they are stored or, if they grow, in files no larger than those."""
+    def output_shards(self, *, as_float32: bool) -> dict[str, list[str]]:
+        """Returns the keys that go in each file of a merged copy.
+
+        The shards stay as they are, unless the tensors grow (from MXFP4, or to fp32). They are then spread over new
+        shards that are no larger than the largest old one, which keeps the memory of a merge the same.
+        """
         files: dict[str, list[str]] = {}
         for key, stored in self.tensors.items():
             files.setdefault(stored.file, []).append(key)
@@ -106,7 +113,7 @@ class Checkpoint:
 
 
 def _dequantised(blocks: Tensor, scales_EOG: Tensor) -> Tensor:
-    """[E, I, O], exactly. One expert at a time, since the look-up's indices are larger than its result."""
+    """Decodes MXFP4 experts to bf16 [E, I, O], which is exact. Going one expert at a time keeps temporaries small."""
     stack = Mxfp4Stack(blocks, scales_EOG, torch.bfloat16)
     experts, outputs, inputs = stack.shape
     weight_EIO = torch.empty(experts, inputs, outputs, dtype=torch.bfloat16)

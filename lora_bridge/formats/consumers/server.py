@@ -1,0 +1,130 @@
+"""What vLLM and SGLang both need of an adapter: one scale, and factors for every part of a layer that they fuse."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from lora_bridge.adapters.weights import AdapterWeights, Factors
+from lora_bridge.errors import UserError
+from lora_bridge.families import Family, all_families, family_of
+from lora_bridge.families.family import ServerSupport
+from lora_bridge.formats.consumers.consumer import Consumer, ExportOptions
+from lora_bridge.formats.files import StoredAdapter
+from lora_bridge.formats.names import parent_of
+from lora_bridge.formats.peft import base_config
+from lora_bridge.formats.reshaping import alpha_for, common_rank_and_alpha, resized
+from lora_bridge.spec import FactorPlan, Projection, layer_pattern
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+QKV = ("q_proj", "k_proj", "v_proj")
+GATE_UP = ("gate_proj", "up_proj")
+
+
+class Server(Consumer):
+    """An inference server. A subclass gives its limits, and its names and order for the tensors."""
+
+    max_rank: int | None = None
+    # Whether experts may have a lower rank than the other layers. They are most of the file, so padding them is costly.
+    takes_lower_expert_rank: bool
+    # Whether a file that adapts one of q, k and v, or one of a dense gate and up, must have factors for the others.
+    needs_whole_dense_layers: bool
+
+    @abstractmethod
+    def support(self, family: Family) -> ServerSupport:
+        """Returns this server's part of a family's record."""
+
+    @abstractmethod
+    def tensors(self, weights: AdapterWeights, family: Family, options: ExportOptions) -> dict[str, Tensor]:
+        """Returns the factors under this server's keys. They already have their final ranks and scale."""
+
+    def unsupported_reason(self, projection: Projection, config: PreTrainedConfig) -> str | None:
+        family = family_of(config)
+        support = self.support(family)
+        # Each server names the parts of an MoE block model by model, and may ignore keys with other names.
+        if projection.in_moe_block and not support.moe_blocks:
+            checked = ", ".join(name for name, other in all_families().items() if self.support(other).moe_blocks)
+            return f"its names for a {family.model_type} MoE block are unchecked (checked: {checked})"
+        return support.mlp_unsupported_reason(projection.leaf, config) if projection.role == "mlp" else None
+
+    def convert(self, weights: AdapterWeights, config: PreTrainedConfig, options: ExportOptions) -> StoredAdapter:
+        self._refuse_unsupported(weights, config)
+        rank, alpha = common_rank_and_alpha(weights, options.rank, options.alpha)
+        if self.max_rank is not None and rank > self.max_rank:
+            raise UserError(f"{self.name} serves ranks up to {self.max_rank}, not {rank}. Use `lora-bridge merge`.")
+        expert_rank = rank
+        if self.takes_lower_expert_rank and options.rank is None:
+            expert_rank = max((f.plan.rank for f in weights.values() if f.projection.num_experts), default=rank)
+        fillers = self._zero_fillers(weights, config)
+        served = {
+            name: resized(factors, expert_rank if factors.projection.num_experts else rank, alpha / rank)
+            for name, factors in (weights | fillers).items()
+        }
+
+        adapter_config = base_config(rank, alpha, options.base_model)
+        adapter_config["target_modules"] = sorted({factors.projection.leaf for factors in served.values()})
+        if expert_rank != rank:
+            # Alpha over rank stays the same, so a release that does not read the patterns still gets the right scale.
+            adapter_config["rank_pattern"] = {r"experts\..*": expert_rank}
+            adapter_config["alpha_pattern"] = {r"experts\..*": alpha_for(alpha / rank, expert_rank)}
+        plans = {name: asdict(served[name].plan) for name in weights}
+        metadata = {"format": self.format, "plans": plans, "fillers": list(fillers)}
+        return StoredAdapter(self.tensors(served, family_of(config), options), adapter_config, metadata)
+
+    def _refuse_unsupported(self, weights: AdapterWeights, config: PreTrainedConfig) -> None:
+        for name, factors in weights.items():
+            if reason := self.unsupported_reason(factors.projection, config):
+                raise UserError(
+                    f"Cannot export {layer_pattern(name)} for {self.name}: {reason}. "
+                    "Serve the result of `lora-bridge merge`, or train without this target."
+                )
+
+    def _zero_fillers(self, weights: AdapterWeights, config: PreTrainedConfig) -> AdapterWeights:
+        """Returns zero factors for each unadapted projection that the server fuses with an adapted one."""
+        fillers = {}
+        for factors in weights.values():
+            if factors.projection.num_experts or self.needs_whole_dense_layers:
+                for projection in _fused_with(factors.projection, config):
+                    if projection.name not in weights:
+                        fillers[projection.name] = _zero_factors(projection, like=factors.a)
+        return fillers
+
+
+def model_arguments(adapter_config: Mapping[str, Any]) -> str:
+    """Returns the base model and its revision, as both servers' command lines take them."""
+    base = adapter_config["base_model_name_or_path"] or "BASE_MODEL"
+    revision = adapter_config.get("revision")
+    return f"{base} --revision {revision}" if revision else base
+
+
+def _zero_factors(projection: Projection, like: Tensor) -> Factors:
+    experts = (1,) if projection.num_experts else ()
+    a = like.new_zeros(*experts, 1, projection.in_features)
+    b = like.new_zeros(*experts, projection.out_features, 1)
+    return Factors(projection, FactorPlan(1, 1.0, shared_a=bool(experts), shared_b=bool(experts)), a, b)
+
+
+def _fused_with(projection: Projection, config: PreTrainedConfig) -> list[Projection]:
+    """Returns the projections that a server keeps in one layer with `projection`, with their sizes worked out."""
+    inputs, outputs = projection.in_features, projection.out_features
+    if projection.num_experts:
+        is_down = projection.leaf == "down_proj"
+        sizes = {"gate_up_proj": (outputs, 2 * inputs)} if is_down else {"down_proj": (outputs // 2, inputs)}
+    elif projection.leaf in QKV:
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        heads = (config.num_attention_heads, kv_heads, kv_heads)
+        sizes = {leaf: (inputs, count * head_size) for leaf, count in zip(QKV, heads, strict=True)}
+    else:
+        sizes = dict.fromkeys(GATE_UP, (inputs, outputs)) if projection.leaf in GATE_UP else {}
+    parent = parent_of(projection.name)
+    return [
+        replace(projection, name=f"{parent}.{leaf}", in_features=in_features, out_features=out_features)
+        for leaf, (in_features, out_features) in sizes.items()
+    ]

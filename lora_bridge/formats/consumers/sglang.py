@@ -1,0 +1,133 @@
+"""SGLang. It takes experts as stacks with all gate rows first, and knows one rank and one alpha for a whole adapter.
+
+`make test-consumers` checks these rules against SGLang's own loader.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from lora_bridge.adapters.weights import AdapterWeights, Factors
+from lora_bridge.errors import UserError
+from lora_bridge.families import Family
+from lora_bridge.families.family import ServerSupport
+from lora_bridge.formats.consumers.consumer import ExportOptions, InspectedFile
+from lora_bridge.formats.consumers.server import GATE_UP, QKV, Server, model_arguments
+from lora_bridge.formats.keys import StoredFactor
+from lora_bridge.formats.peft import factor_pair
+from lora_bridge.formats.peft_config import pattern_name, plan_named
+from lora_bridge.formats.reshaping import join_gate_up, split_gate_up
+from lora_bridge.spec import Projection
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_SUPPORTED_LEAVES = (*QKV, *GATE_UP, "qkv_proj", "o_proj", "gate_up_proj", "down_proj")
+# The layer into which SGLang fuses each projection.
+_FUSED_LAYERS = dict.fromkeys(QKV, "qkv_proj") | dict.fromkeys(GATE_UP, "gate_up_proj")
+# For each projection, those without which SGLang fails on it or skips it.
+_NEEDED_BESIDE = {
+    "q_proj": ("v_proj",),
+    "k_proj": ("q_proj", "v_proj"),
+    "v_proj": ("q_proj",),
+    "up_proj": ("gate_proj",),
+    "w3": ("w1",),
+}
+
+
+class Sglang(Server):
+    format = "sglang"
+    name = "SGLang"
+    takes_shared_outer = True
+    takes_lower_expert_rank = False
+    needs_whole_dense_layers = True
+
+    def support(self, family: Family) -> ServerSupport:
+        return family.sglang
+
+    def unsupported_reason(self, projection: Projection, config: PreTrainedConfig) -> str | None:
+        if projection.role == "router":
+            return "it does not adapt routers"
+        reason = super().unsupported_reason(projection, config)
+        if reason is None and projection.leaf not in _SUPPORTED_LEAVES:
+            return f"only these layers are known to load there: {', '.join(_SUPPORTED_LEAVES)}"
+        return reason
+
+    def tensors(self, weights: AdapterWeights, family: Family, options: ExportOptions) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for name, factors in weights.items():
+            if factors.projection.num_experts:
+                tensors |= factor_pair(name, *_expert_stacks(factors, family, shared_outer=options.shared_outer))
+            else:
+                tensors |= factor_pair(name, factors.a, factors.b)
+        return tensors
+
+    def usage(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str) -> str:
+        has_experts = any(factors.projection.num_experts for factors in weights.values())
+        return (
+            f"python -m sglang.launch_server --model-path {model_arguments(adapter_config)} --enable-lora "
+            f"--lora-paths adapter={folder} --lora-strict-loading{' --lora-backend triton' if has_experts else ''}"
+        )
+
+    def loading_problem(self, stored: StoredFactor, file: InspectedFile) -> str | None:
+        if stored.storage == "fused":
+            return "SGLang ignores PEFT's fused experts, whose keys name no projection"
+        parent, _, leaf = stored.module.rpartition(".")
+        if absent := [other for other in _NEEDED_BESIDE.get(leaf, ()) if f"{parent}.{other}" not in file.modules]:
+            return f"SGLang needs {' and '.join(absent)} beside this"
+        return _target_problem(stored, file.adapter.config) or _rank_or_scale_problem(stored, file.adapter.config)
+
+    def warnings(self, file: InspectedFile) -> Iterator[str]:
+        if any(stored.storage == "stacked" and len(file.adapter.tensors[stored.key]) == 1 for stored in file.factors):
+            yield "Unless SGLang starts with this adapter, it needs --experts-shared-outer-loras."
+
+
+def _expert_stacks(factors: Factors, family: Family, *, shared_outer: bool) -> tuple[Tensor, Tensor]:
+    """Returns A and B with an entry for each expert, except for the outer factor under `shared_outer`.
+
+    Unless the server is in its shared-outer mode, it would apply a stack of one to the first expert alone.
+    """
+    is_down = factors.projection.leaf == "down_proj"
+    if shared_outer and not (factors.plan.shared_b if is_down else factors.plan.shared_a):
+        name = factors.projection.name
+        raise UserError(f"SGLang is set to share the outer factors, but each expert has its own at {name}.")
+    a = factors.a if shared_outer and not is_down else factors.per_expert("a")
+    b = factors.b if shared_outer and is_down else factors.per_expert("b")
+    if not is_down and family.interleaves_gate_up:  # SGLang interleaves the rows itself
+        b = join_gate_up(*split_gate_up(b, interleaved=True), interleaved=False)
+    return a, b
+
+
+def _target_problem(stored: StoredFactor, config: Mapping[str, Any]) -> str | None:
+    """Says why `target_modules` would not make SGLang wrap the layer that this factor belongs to."""
+    targets = config.get("target_modules")
+    if targets in ("all", "all-linear"):
+        return None
+    if targets is None or isinstance(targets, str):
+        return "SGLang takes target_modules only as a list or 'all-linear'"
+    needed = {"gate_up_proj", "down_proj"} if stored.location.projection.num_experts else {_fused_layer(stored.module)}
+    if not needed <= {_fused_layer(target) for target in targets}:
+        return f"SGLang ignores this unless target_modules names {' and '.join(sorted(needed))}"
+    return None
+
+
+def _fused_layer(name: str) -> str:
+    leaf = name.rpartition(".")[2]
+    return _FUSED_LAYERS.get(leaf, leaf)
+
+
+def _rank_or_scale_problem(stored: StoredFactor, config: Mapping[str, Any]) -> str | None:
+    """Says how the config's plain `r` and `lora_alpha`, which are all that SGLang reads, misdescribe this factor."""
+    if "r" not in config or "lora_alpha" not in config:
+        return "SGLang needs r and lora_alpha in the config"
+    trained = plan_named(config, pattern_name(config, stored.module))
+    if trained.rank != config["r"]:
+        return f"SGLang knows one rank, {config['r']}, but this has {trained.rank}"
+    scale = config["lora_alpha"] / config["r"]
+    if not math.isclose(trained.scale, scale, rel_tol=1e-6):
+        return f"SGLang would scale this by {scale:g}, not by {trained.scale:g}"
+    return None

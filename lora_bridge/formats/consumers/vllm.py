@@ -1,0 +1,83 @@
+"""vLLM. It takes most families' experts as one pair of factors for each expert, and the others' as PEFT's fused pairs.
+
+`make test-consumers` checks these rules against vLLM's own loader.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lora_bridge.adapters.weights import AdapterWeights
+from lora_bridge.families import Family
+from lora_bridge.families.family import ServerSupport
+from lora_bridge.formats.consumers.consumer import ExportOptions, InspectedFile
+from lora_bridge.formats.consumers.server import Server, model_arguments
+from lora_bridge.formats.fused import FusedPacking
+from lora_bridge.formats.keys import StoredFactor
+from lora_bridge.formats.names import parent_of, per_expert_name
+from lora_bridge.formats.peft import factor_pair, peft_tensors
+from lora_bridge.formats.reshaping import split_per_expert
+
+# The values that --max-lora-rank accepts.
+_RANK_CHOICES = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+
+
+class Vllm(Server):
+    format = "vllm"
+    name = "vLLM"
+    max_rank = _RANK_CHOICES[-1]
+    takes_lower_expert_rank = True
+    needs_whole_dense_layers = False
+
+    def support(self, family: Family) -> ServerSupport:
+        return family.vllm
+
+    def tensors(self, weights: AdapterWeights, family: Family, options: ExportOptions) -> dict[str, Tensor]:
+        if family.per_expert_names is None:
+            return peft_tensors(weights)
+        tensors: dict[str, Tensor] = {}
+        for factors in weights.values():
+            if factors.projection.num_experts:
+                for module, a, b in split_per_expert(factors, family):
+                    tensors |= factor_pair(module, a, b)
+            else:
+                tensors |= factor_pair(per_expert_name(factors.projection, family), factors.a, factors.b)
+        return tensors
+
+    def usage(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str) -> str:
+        rank = next(choice for choice in _RANK_CHOICES if choice >= adapter_config["r"])
+        model = model_arguments(adapter_config)
+        return f"vllm serve {model} --enable-lora --max-lora-rank {rank} --lora-modules adapter={folder}"
+
+    def loading_problem(self, stored: StoredFactor, file: InspectedFile) -> str | None:
+        config = file.adapter.config
+        if not {"r", "lora_alpha", "target_modules"} <= config.keys() or config["r"] > self.max_rank:
+            return f"vLLM needs lora_alpha, target_modules and an r of at most {self.max_rank} in the config"
+        name = per_expert_name(stored.location.projection, file.family)
+        if stored.storage == "dense":
+            return None if stored.module == name else "vLLM has another name for this layer"
+        block = parent_of(name)
+        names = file.family.per_expert_names
+        if names is None:
+            if stored.storage != "fused":
+                return "vLLM reads this model's experts only as PEFT's fused pairs"
+            if file.packing != FusedPacking():
+                return "these experts are packed in another way than vLLM reads"
+            needed = {block, f"{block}.base_layer"}
+        else:
+            if stored.storage != "per_expert":
+                return "by default vLLM reads this model's experts only as separate matrices"
+            leaves = (names.gate, names.up, names.down)
+            needed = {f"{block}.{stored.location.expert}.{leaf}" for leaf in leaves}
+            if stored.module not in needed:
+                return f"vLLM's names for these experts end in {names.block}.experts.N.{'|'.join(leaves)}"
+        return None if needed <= file.modules else "vLLM needs gate, up and down together"
+
+    def warnings(self, file: InspectedFile) -> Iterator[str]:
+        config = file.adapter.config
+        if not file.adapter.metadata and (config.get("rank_pattern") or config.get("alpha_pattern")):
+            yield "A vLLM that does not read rank_pattern and alpha_pattern would use the wrong scale. 0.35 reads them."
+        warning = file.family.vllm.router_warning
+        if warning and any(stored.location.projection.role == "router" for stored in file.factors):
+            yield warning
