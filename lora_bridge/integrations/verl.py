@@ -1,4 +1,4 @@
-"""`actor_rollout_ref.model.lora.type=lora_bridge` in verl. Until that is asked for, nothing heavy is imported."""
+"""Adds `actor_rollout_ref.model.lora.type=lora_bridge` to verl. It imports nothing heavy until a run asks for it."""
 
 import inspect
 import logging
@@ -14,10 +14,10 @@ from lora_bridge.errors import UserError
 from lora_bridge.integrations.hooks import intercept
 
 _FACTORY_MODULE = "verl.workers.config.megatron_peft"
-_WHERE = "actor_rollout_ref.model.lora"
-# verl reads these itself. The `freeze_` keys say what a vision model keeps frozen, and here the whole base is.
-_VERLS_KEYS = ("type", "merge", "adapter_path", "fully_sharded_loras")
-_FIXED = {
+_LORA_KEY = "actor_rollout_ref.model.lora"
+_READ_BY_VERL = ("type", "merge", "adapter_path", "fully_sharded_loras")
+# Settings that we cannot vary. The `freeze_` keys say what a vision model keeps frozen, and here the whole base is.
+_ALLOWED_VALUES = {
     "a2a_experimental": (False,),
     "dropout_position": ("pre",),
     "dtype": (None,),
@@ -32,7 +32,7 @@ _logger = logging.getLogger(__name__)
 
 
 def install() -> None:
-    """Teaches verl the type `lora_bridge`, as soon as it loads the module that makes its PEFT object."""
+    """Hooks verl's `get_peft_cls`, now if its module is loaded, and otherwise as soon as verl imports it."""
     if _FACTORY_MODULE in sys.modules:
         _intercept_factory()
     elif not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
@@ -40,6 +40,8 @@ def install() -> None:
 
 
 class _AfterImport(MetaPathFinder):
+    """Installs the hook right after verl imports `_FACTORY_MODULE`, which is too heavy for us to import early."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != _FACTORY_MODULE:
             return None
@@ -61,54 +63,73 @@ def _intercept_factory() -> None:
         intercept(f"{_FACTORY_MODULE}:get_peft_cls", ["model_config", "provider"], _get_peft_cls)
     except UserError as error:
         # Runs that do not use us must go on. One that does is stopped by Bridge, which does not know the type.
-        _logger.warning("%s.type=lora_bridge will not work: %s", _WHERE, error)
+        _logger.warning("%s.type=lora_bridge will not work: %s", _LORA_KEY, error)
 
 
 def _get_peft_cls(original: Callable[..., Any], call: dict[str, Any]) -> Any:
+    """Builds our LoRA from verl's `model.lora` settings if their type is ours, and otherwise calls verl's own."""
     block = dict(getattr(call["model_config"], "lora", None) or {})
     if block.get("type") != "lora_bridge":
         return original(**call)
     if call["provider"] is None:
-        raise UserError(f"{_WHERE}.type=lora_bridge needs actor_rollout_ref.actor.megatron.vanilla_mbridge=False.")
+        raise UserError(f"{_LORA_KEY}.type=lora_bridge needs actor_rollout_ref.actor.megatron.vanilla_mbridge=False.")
     if not block.get("rank"):
-        raise UserError(f"{_WHERE}.type=lora_bridge needs a rank, or verl trains every weight. Set {_WHERE}.rank.")
+        raise UserError(
+            f"{_LORA_KEY}.type=lora_bridge needs a rank, or verl trains every weight. Set {_LORA_KEY}.rank."
+        )
 
     from lora_bridge.integrations.megatron_bridge.lora import HostedLoRA, check_options
     from lora_bridge.integrations.megatron_bridge.stream import Receiver
 
-    for key, allowed in _FIXED.items():
+    for key, allowed in _ALLOWED_VALUES.items():
         if block.get(key, allowed[0]) not in allowed:
-            raise UserError(f"{_WHERE}.{key}={block[key]} is not supported by lora_bridge. Set it to {allowed[-1]}.")
-    options = {key: value for key, value in block.items() if key not in (*_VERLS_KEYS, *_FIXED, "rank")}
-    check_options(options, _WHERE, set_by_host={"dim": "rank"})
+            raise UserError(f"{_LORA_KEY}.{key}={block[key]} is not supported by lora_bridge. Set it to {allowed[-1]}.")
+    options = {key: value for key, value in block.items() if key not in (*_READ_BY_VERL, *_ALLOWED_VALUES, "rank")}
+    check_options(options, _LORA_KEY, set_by_host={"dim": "rank"})
     lora = HostedLoRA(dim=block["rank"], **options)
     if block.get("merge"):
         lora.receiver = Receiver(lora.export_format, lora.dim, lora.alpha)
     else:
-        server = _server(options.get("export_format"))
+        server = _rollout_server(options.get("export_format"))
         lora.receiver = Receiver(server, lora.dim, lora.alpha, served_config=server and call["model_config"].hf_config)
     intercept("verl.workers.engine.megatron.transformer_impl:load_mcore_dist_weights", ["parallel_model"], _load_base)
     print(f"lora_bridge: rank {lora.dim}, alpha {lora.alpha}, {lora.experts} experts, A starts as with kaiming.")
     return lora
 
 
-def _server(chosen: str | None) -> str | None:
-    """The engine that will load the adapter. None in a trainer without rollouts."""
-    rollout = _rollout_config()
-    backend = getattr(getattr(rollout, "checkpoint_engine", None), "backend", "naive")
-    if backend != "naive":
+def _rollout_server(export_format: str | None) -> str | None:
+    """Returns the name of the server that will load the adapter, and refuses settings under which it never would.
+
+    The result is None in a trainer without rollouts, such as verl's SFT trainer.
+    """
+    rollout = _find_rollout_config()
+    backend = getattr(getattr(rollout, "checkpoint_engine", None), "backend", None)
+    if backend is None:
+        _logger.warning(
+            "lora_bridge cannot find rollout.checkpoint_engine.backend in the worker that builds this model. Without "
+            "rollouts, as in SFT, that is expected. With rollouts, check that it is naive, since the others never send "
+            "the adapter, and set +%s.export_format to vllm or sglang.",
+            _LORA_KEY,
+        )
+    elif backend != "naive":
         raise UserError(
             f"With rollout.checkpoint_engine.backend={backend}, verl sends only base weights, so rollouts would never "
-            f"see the adapter. Set {_WHERE}.merge=True."
+            f"see the adapter. Set {_LORA_KEY}.merge=True."
         )
-    server = chosen or getattr(rollout, "name", None)
+    server = export_format or getattr(rollout, "name", None)
     if server not in (None, "vllm", "sglang"):
-        raise UserError(f"lora_bridge sends adapters to vllm or sglang, not to {server}. Set {_WHERE}.merge=True.")
+        raise UserError(f"lora_bridge sends adapters to vllm or sglang, not to {server}. Set {_LORA_KEY}.merge=True.")
     return server
 
 
-def _rollout_config() -> Any:
-    """verl gives the training engine no rollout settings. The worker that is building the engine has them."""
+def _find_rollout_config() -> Any:
+    """Returns `config.rollout` of the worker that is building the model, by searching the call stack for it.
+
+    verl 0.9.1 offers no other way. It passes neither `get_peft_cls` nor the training engine any rollout setting, and
+    its plugins get no callback. A hook on `ActorRolloutRefWorker.init_model` would miss custom workers, and would come
+    too late for `model.external_lib`, which verl imports from inside that method. This can go once the engine is told
+    its rollout's name and checkpoint backend.
+    """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         rollout = getattr(getattr(frame.f_locals.get("self"), "config", None), "rollout", None)
@@ -118,6 +139,7 @@ def _rollout_config() -> Any:
 
 
 def _load_base(original: Callable[..., Any], call: dict[str, Any]) -> Any:
+    """Loads a base model's checkpoint with the adapters hidden, since it has no tensors for them."""
     from lora_bridge.models.megatron.checkpointing import base_only
 
     with base_only(call["parallel_model"]):

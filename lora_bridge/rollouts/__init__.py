@@ -1,1 +1,1 @@
-"""Sampling completions from the current adapter: in this process, or on a vLLM or SGLang server."""
+"""Samples completions from the current adapter on a vLLM or SGLang server."""

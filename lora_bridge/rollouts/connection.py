@@ -1,10 +1,10 @@
-"""JSON over HTTP to a rollout server, with timeouts and bounded retries. It follows no redirect and uses no proxy."""
+"""Exchanges JSON with a rollout server over HTTP, with timeouts and a limited number of retries."""
 
 import json
 import os
+import ssl
 import time
 from contextlib import closing
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,78 +13,103 @@ from lora_bridge.errors import UserError
 _CONNECT_SECONDS = 10
 _LONGEST_PAUSE_SECONDS = 30
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
-_SHOWN_CHARACTERS = 500
+_QUOTED_CHARACTERS = 500
 
 
 class RefusedError(UserError):
-    """The server is there, and has answered with an error."""
+    """The server was reached, and answered with an error status."""
 
 
 class Connection:
-    """For any number of threads. The API key is read from `key_variable`, and is in no message."""
+    """Sends requests to one server, from any number of threads.
+
+    The API key is read from the environment variable `key_variable`, and never appears in a message. Requests go to
+    `url` and nowhere else: they pass through httpx2's transport and not its `Client`, so no proxy from the environment,
+    redirect or cookie applies.
+    """
 
     def __init__(self, url: str, key_variable: str, *, timeout: float, retries: int) -> None:
+        import httpx2  # Only runs that sample on a server need it.
+
         self.url = url.rstrip("/").removesuffix("/v1")
-        self._key_variable, self._timeout, self._retries = key_variable, timeout, retries
-        try:
-            self._address = urlsplit(self.url)
-            is_address = (
-                self._address.scheme in ("http", "https") and self._address.hostname and self._address.port != 0
-            )
-        except ValueError:
-            is_address = False
-        if not is_address:
-            raise UserError(
-                f"rollout.url={url} must start with http:// or https:// and a host, as in http://node:8000."
-            )
+        self._base_url = _checked_base_url(self.url, typed=url)
+        self._key_variable = key_variable
         self._key = os.environ.get(key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{key_variable} has characters that an HTTP header cannot hold. Set it again.")
+        self._timeout = timeout
+        self._retries = retries
+        # The caller limits the concurrency. No idle connection is kept, since the server may close one just as it is
+        # reused, which would cost a retry.
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
+        self._transport = httpx2.HTTPTransport(verify=ssl.create_default_context(), limits=limits)
 
-    def request(self, route: str, body: dict[str, Any] | None = None, *, patient: bool = True) -> bytes:
-        """POSTs `body`, or GETs without one. An impatient request is tried once, and briefly."""
-        retries, seconds = (self._retries, self._timeout) if patient else (0, min(self._timeout, _CONNECT_SECONDS))
+    def request(self, route: str, body: dict[str, Any] | None = None, *, best_effort: bool = False) -> bytes:
+        """POSTs `body` to `route`, or GETs it if there is no body, and returns the reply's content.
+
+        A network failure or a busy server is retried after a growing pause. A `best_effort` request, as for cleaning
+        up, is tried once and with a short timeout.
+        """
+        import httpx2
+
+        retries = 0 if best_effort else self._retries
+        seconds = min(self._timeout, _CONNECT_SECONDS) if best_effort else self._timeout
         for attempt in range(retries + 1):
             time.sleep(min((2**attempt - 1) / 2, _LONGEST_PAUSE_SECONDS))
             try:
-                status, data = self._exchange(route, body, seconds)
-            except (OSError, HTTPException, UnicodeError) as error:
+                status, content = self._send(route, body, seconds)
+            except (httpx2.RequestError, httpx2.InvalidURL, UnicodeError) as error:
                 if attempt < retries:
                     continue
-                is_slow = isinstance(error, TimeoutError)
+                is_slow = isinstance(error, httpx2.TimeoutException)
                 fix = "If it is only slow, raise rollout.timeout" if is_slow else "Start it, or correct rollout.url"
                 raise UserError(
                     f"The rollout server at {self.url} did not answer {route} (tries: {retries + 1}): "
-                    f"{self.shown(str(error))}. {fix}, and run the same command again."
+                    f"{self.excerpt(str(error).rstrip('.'))}. {fix}, and run the same command again."
                 ) from None
             if status not in _BUSY_STATUSES:
                 break
         if status in (401, 403):
             raise RefusedError(f"The rollout server at {self.url} wants a valid API key. Set {self._key_variable}.")
         if status != 200:
-            text = self.shown(data.decode(errors="replace"))
+            text = self.excerpt(content.decode(errors="replace"))
             raise RefusedError(f"The rollout server at {self.url} answered {route} with {status}: {text}")
-        return data
+        return content
 
     def request_json(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        data = self.request(route, body)
+        """Sends a request as `request` does, and parses the reply as JSON."""
+        content = self.request(route, body)
         try:
-            return json.loads(data)
+            return json.loads(content)
         except ValueError:
-            text = self.shown(data.decode(errors="replace"))
+            text = self.excerpt(content.decode(errors="replace"))
             raise UserError(f"{self.url}{route} did not answer with JSON. Check rollout.url. It said: {text}") from None
 
-    def shown(self, text: str) -> str:
-        """What a server said, fit for a message."""
-        return (text.replace(self._key, "***") if self._key else text)[:_SHOWN_CHARACTERS]
+    def excerpt(self, text: str) -> str:
+        """Shortens a server's reply for an error message, and masks the API key in it."""
+        return (text.replace(self._key, "***") if self._key else text)[:_QUOTED_CHARACTERS]
 
-    def _exchange(self, route: str, body: dict[str, Any] | None, seconds: float) -> tuple[int, bytes]:
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        kind = HTTPSConnection if self._address.scheme == "https" else HTTPConnection
-        with closing(kind(self._address.netloc, timeout=min(seconds, _CONNECT_SECONDS))) as connection:
-            connection.connect()
-            connection.sock.settimeout(seconds)
-            connection.request(method, self._address.path + route, content, headers)
-            response = connection.getresponse()
-            return response.status, response.read()
+    def _send(self, route: str, body: dict[str, Any] | None, seconds: float) -> tuple[int, bytes]:
+        import httpx2
+
+        timeout = httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
+        request = httpx2.Request(
+            "GET" if body is None else "POST",
+            self._base_url + route,
+            json=body,
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+            extensions={"timeout": timeout.as_dict()},
+        )
+        with closing(self._transport.handle_request(request)) as response:
+            return response.status_code, response.read()
+
+
+def _checked_base_url(url: str, typed: str) -> str:
+    """Returns `url` without any query or fragment, ready for a route. An error quotes it as the user `typed` it."""
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return f"{parts.scheme}://{parts.netloc}{parts.path}"
+    except ValueError:  # The port is not a number in range, or a bracket is unclosed.
+        pass
+    raise UserError(f"rollout.url={typed} must start with http:// or https:// and a host, as in http://node:8000.")

@@ -1,4 +1,4 @@
-"""Sampling on a running vLLM or SGLang server, which reads each new adapter from a folder. Only rank 0 talks to it."""
+"""Samples on a running vLLM or SGLang server, which reads each new adapter from a folder. Only rank 0 talks to it."""
 
 import re
 import secrets
@@ -15,8 +15,9 @@ import torch.distributed as dist
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.distributed import on_first_rank
 from lora_bridge.errors import UserError
+from lora_bridge.progress import WorkProgress
 from lora_bridge.rollouts.connection import Connection, RefusedError
-from lora_bridge.rollouts.server_apis import Dialect
+from lora_bridge.rollouts.server_apis import ServerApi
 from lora_bridge.sampling.protocol import Completion, Decoding, Request
 
 _Result = TypeVar("_Result")
@@ -25,113 +26,134 @@ _ADAPTER_NAME = re.compile("lora-bridge-[0-9a-f]{16}")
 
 
 class ServerSampler:
-    """`export` writes an adapter in the server's layout. The server must see `folder` under the same path.
+    """Keeps the trainer's latest adapter loaded on a server, and samples from it there.
 
-    Other runs may share `folder`. The file `record` is this run's alone, and names the adapter that it has there.
+    `export` writes an adapter into `folder` in the server's format. The server must see that folder under the same
+    path, and other runs may share it. `name_file` belongs to this run alone. It holds the name of the loaded adapter,
+    so that a restart can remove what a killed process left.
     """
 
     def __init__(
         self,
-        dialect: Dialect,
+        api: ServerApi,
         connection: Connection,
         export: Callable[[AdapterWeights, Path], object],
         folder: Path,
-        record: Path,
+        name_file: Path,
         *,
         vocabulary_size: int,
         concurrency: int,
     ) -> None:
-        self._dialect, self._connection, self._export, self._folder = dialect, connection, export, folder.absolute()
-        self._vocabulary_size, self._concurrency = vocabulary_size, concurrency
-        self._record = record
+        self._api = api
+        self._connection = connection
+        self._export = export
+        self._folder = folder.absolute()
+        self._name_file = name_file
+        self._vocabulary_size = vocabulary_size
+        self._concurrency = concurrency
         self._adapter: str | None = None
 
     def connect(self) -> None:
-        """Fails if the server is not there. Removes the adapter that a killed start of this run left."""
+        """Checks that the server answers, and removes any adapter that a killed start of this run left on it."""
         _on_first_rank_with_heartbeat(self._connect)
 
     def update(self, weights: Callable[[], AdapterWeights]) -> None:
+        """Replaces the server's adapter with `weights()`. Every rank must call this, since all help to gather them."""
         values = weights()
         _on_first_rank_with_heartbeat(lambda: self._replace_adapter(values))
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
+        """Returns one completion for each seed of each request, on every rank."""
         rows = [(request, seed) for request in requests for seed in request.seeds]
-
-        def generate_all() -> dict[int, Completion]:
-            # Unlike an executor's, this pool's threads hold up neither the first error nor the process's exit.
-            with ThreadPool(max(1, min(self._concurrency, len(rows)))) as pool:
-                return dict(pool.imap_unordered(lambda i: (i, self._generate(*rows[i], decoding)), range(len(rows))))
-
-        completions = _on_first_rank_with_heartbeat(generate_all)
+        completions = _on_first_rank_with_heartbeat(lambda: self._generate_all(rows, decoding))
         ordered = (completions[index] for index in range(len(rows)))
         return [[next(ordered) for _ in request.seeds] for request in requests]
 
     def close(self) -> None:
+        """Unloads the adapter and deletes its files, as far as that is still possible."""
         with suppress(UserError):  # the server's death may be why the run is ending
-            self._unload(patient=False)
+            self._unload(best_effort=True)
         with suppress(OSError):
             self._folder.rmdir()
 
     def _connect(self) -> None:
         self._connection.request_json("/v1/models")
         with suppress(OSError, UserError):
-            if _ADAPTER_NAME.fullmatch(name := self._record.read_text(errors="replace")):
+            if _ADAPTER_NAME.fullmatch(name := self._name_file.read_text(errors="replace")):
                 self._adapter = name
-                self._unload(patient=False)
+                self._unload(best_effort=True)
 
     def _replace_adapter(self, weights: AdapterWeights) -> None:
-        self._unload(patient=True)
+        self._unload(best_effort=False)
         # A name and a path never used before, so nothing that the server has cached under either can be stale.
         self._adapter = name = f"lora-bridge-{secrets.token_hex(8)}"
         try:
-            self._record.parent.mkdir(parents=True, exist_ok=True)
-            self._record.write_text(name)
+            self._name_file.parent.mkdir(parents=True, exist_ok=True)
+            self._name_file.write_text(name)
         except OSError as error:
-            raise UserError(f"Cannot write {self._record}: {error}") from None
+            raise UserError(f"Cannot write {self._name_file}: {error}") from None
         self._export(weights, self._folder / name)
         try:
-            self._connection.request(
-                self._dialect.load_route, {"lora_name": name, "lora_path": str(self._folder / name)}
-            )
+            self._connection.request(self._api.load_route, {"lora_name": name, "lora_path": str(self._folder / name)})
         except RefusedError as error:
             # A retry is refused if the first try got through and only its reply was lost.
             if name.encode() not in self._connection.request("/v1/models"):
                 raise UserError(
-                    f"{error}\nThe server needs {self._dialect.needs}, and must be able to read {self._folder} "
+                    f"{error}\nThe server needs {self._api.launch_options}, and must be able to read {self._folder} "
                     "(rollout.adapter_dir)."
                 ) from None
 
-    def _unload(self, *, patient: bool) -> None:
+    def _unload(self, *, best_effort: bool) -> None:
         name, self._adapter = self._adapter, None
         if name is None:
             return
         try:
             with suppress(RefusedError):  # a restarted server no longer knows it
-                self._connection.request(self._dialect.unload_route, {"lora_name": name}, patient=patient)
+                self._connection.request(self._api.unload_route, {"lora_name": name}, best_effort=best_effort)
         finally:
             with suppress(OSError):
                 for path in self._folder.glob(f"*{name}*"):  # with the hidden folder of an export that was cut short
                     shutil.rmtree(path, ignore_errors=True)
-                self._record.unlink()
+                self._name_file.unlink()
+
+    def _generate_all(self, rows: Sequence[tuple[Request, int]], decoding: Decoding) -> dict[int, Completion]:
+        """Samples each (request, seed) in `rows` concurrently, and returns the completions by their index."""
+
+        def generate(index: int) -> tuple[int, Completion]:
+            return index, self._generate(*rows[index], decoding)
+
+        progress = WorkProgress("Sampling", len(rows), "answers")
+        completions = {}
+        num_tokens = 0
+        # Unlike an executor's, this pool's threads hold up neither the first error nor the process's exit.
+        with ThreadPool(max(1, min(self._concurrency, len(rows)))) as pool:
+            for index, completion in pool.imap_unordered(generate, range(len(rows))):
+                completions[index] = completion
+                num_tokens += len(completion.token_ids)
+                progress.update(len(completions), num_tokens)
+        return completions
 
     def _generate(self, request: Request, seed: int, decoding: Decoding) -> Completion:
         assert self._adapter is not None, "update comes before sample"
-        dialect, connection = self._dialect, self._connection
-        body = dialect.request(self._adapter, request.token_ids.tolist(), seed, decoding)
-        reply = connection.request_json(dialect.generate_route, body)
+        api = self._api
+        connection = self._connection
+        body = api.request_body(self._adapter, request.token_ids.tolist(), seed, decoding)
+        reply = connection.request_json(api.generate_route, body)
         with suppress(LookupError, TypeError, ValueError, OverflowError):
-            tokens, logprobs, reason = dialect.parse(reply)
+            tokens, logprobs, reason = api.parse_reply(reply)
             completion = Completion(np.array(tokens, np.int64), np.array(logprobs, np.float32), reason == "length")
-            if reason in ("stop", "length") and self._is_sound(completion, decoding):
+            if reason in ("stop", "length") and self._is_valid(completion, decoding):
                 return completion
         raise UserError(
             f"The rollout server at {connection.url} did not return a finished completion with this model's token ids "
-            f"and their log-probabilities. Check its log, and that it is a recent {dialect.name}. "
-            f"It said: {connection.shown(str(reply))}"
+            f"and their log-probabilities. Check its log, and that it is a recent {api.name}. "
+            f"It said: {connection.excerpt(str(reply))}"
         )
 
-    def _is_sound(self, completion: Completion, decoding: Decoding) -> bool:
-        tokens, logprobs = completion.token_ids, completion.logprobs
+    def _is_valid(self, completion: Completion, decoding: Decoding) -> bool:
+        """Tells whether a reply's length is possible, its tokens in the vocabulary and its log-probabilities finite."""
+        tokens = completion.token_ids
+        logprobs = completion.logprobs
         return bool(
             tokens.shape == logprobs.shape == (len(tokens),)
             and 0 < len(tokens) <= decoding.max_new_tokens
@@ -141,7 +163,10 @@ class ServerSampler:
 
 
 def _on_first_rank_with_heartbeat(action: Callable[[], _Result]) -> _Result:
-    """The ranks meet while they wait, so no collective runs into its timeout."""
+    """Runs `action` on rank 0 and returns its result on every rank, however long it takes.
+
+    It runs in a thread while the ranks exchange a message twice a minute, so no collective reaches its timeout.
+    """
     if not dist.is_initialized():
         return action()
     with ThreadPool(1) as pool:

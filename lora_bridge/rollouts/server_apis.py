@@ -1,4 +1,4 @@
-"""The routes and fields of each server, as in vLLM 0.35.0 and SGLang 1.0.1."""
+"""Describes the routes and fields of each rollout server, as they are in vLLM 0.35.0 and SGLang 1.0.1."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,26 +6,29 @@ from typing import Any, Literal
 
 from lora_bridge.sampling.protocol import Decoding
 
-# Said outright, since a server fills in what is missing from the model's generation config.
+# These turn off every filter on sampling. A server would take any that a request omits from the generation config.
 _WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ServerApi:
+    """Says how to load an adapter into one kind of server, and how to sample from it."""
+
     name: Literal["vllm", "sglang"]
+    # The environment variable that holds the API key.
     key_variable: str
     load_route: str
     unload_route: str
     generate_route: str
     # What the server must be started with to take adapters.
-    needs: str
+    launch_options: str
     # (adapter name, prompt, seed, decoding) -> the request's body
-    request: Callable[[str, list[int], int, Decoding], dict[str, Any]]
+    request_body: Callable[[str, list[int], int, Decoding], dict[str, Any]]
     # the reply's body -> token ids, their log-probabilities, and "stop", "length" or another reason for ending
-    parse: Callable[[Any], tuple[list[int], list[float], str]]
+    parse_reply: Callable[[Any], tuple[list[int], list[float], str]]
 
 
-def _vllm_request(adapter: str, prompt: list[int], seed: int, decoding: Decoding) -> dict[str, Any]:
+def _vllm_request_body(adapter: str, prompt: list[int], seed: int, decoding: Decoding) -> dict[str, Any]:
     return {
         "model": adapter,
         "prompt": prompt,
@@ -39,12 +42,12 @@ def _vllm_request(adapter: str, prompt: list[int], seed: int, decoding: Decoding
     }
 
 
-def _vllm_parse(reply: Any) -> tuple[list[int], list[float], str]:
+def _parse_vllm_reply(reply: Any) -> tuple[list[int], list[float], str]:
     (choice,) = reply["choices"]
     return choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"]
 
 
-def _sglang_request(adapter: str, prompt: list[int], seed: int, decoding: Decoding) -> dict[str, Any]:
+def _sglang_request_body(adapter: str, prompt: list[int], seed: int, decoding: Decoding) -> dict[str, Any]:
     return {
         "lora_path": adapter,  # despite the field's name, the name that it was loaded under
         "input_ids": prompt,
@@ -59,31 +62,32 @@ def _sglang_request(adapter: str, prompt: list[int], seed: int, decoding: Decodi
     }
 
 
-def _sglang_parse(reply: Any) -> tuple[list[int], list[float], str]:
+def _parse_sglang_reply(reply: Any) -> tuple[list[int], list[float], str]:
     info = reply["meta_info"]
     entries = info["output_token_logprobs"]  # (log-probability, token id, text)
     return [entry[1] for entry in entries], [entry[0] for entry in entries], info["finish_reason"]["type"]
 
 
-DIALECTS = {
-    "vllm": Dialect(
+SERVER_APIS = {
+    "vllm": ServerApi(
         name="vllm",
         key_variable="VLLM_API_KEY",
         load_route="/v1/load_lora_adapter",
         unload_route="/v1/unload_lora_adapter",
         generate_route="/v1/completions",
-        needs="VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a large enough --max-lora-rank",
-        request=_vllm_request,
-        parse=_vllm_parse,
+        launch_options="VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a large enough --max-lora-rank",
+        request_body=_vllm_request_body,
+        parse_reply=_parse_vllm_reply,
     ),
-    "sglang": Dialect(
+    "sglang": ServerApi(
         name="sglang",
         key_variable="SGLANG_API_KEY",
         load_route="/load_lora_adapter",
         unload_route="/unload_lora_adapter",
         generate_route="/generate",
-        needs="--enable-lora, --lora-target-modules and a large enough --max-lora-rank",
-        request=_sglang_request,
-        parse=_sglang_parse,
+        launch_options="--enable-lora, --lora-target-modules and a large enough --max-lora-rank",
+        request_body=_sglang_request_body,
+        parse_reply=_parse_sglang_reply,
     ),
 }
+DIALECTS = SERVER_APIS  # the old name

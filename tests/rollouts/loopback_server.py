@@ -58,9 +58,9 @@ class LoopbackServer(ThreadingHTTPServer):
 
     request_queue_size = 64
 
-    def __init__(self, dialect, base, key=None):
+    def __init__(self, backend, base, key=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.dialect, self.base, self.key = dialect, base, key
+        self.backend, self.base, self.key = backend, base, key
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.loaded, self.models, self.faults, self.routes = set(), {}, {}, []
         self.ignores_adapters, self.num_active, self.most_active = False, 0, 0
@@ -75,7 +75,7 @@ class LoopbackServer(ThreadingHTTPServer):
         pass  # a client that has timed out is gone by the time of the reply
 
     def reply(self, route, body):
-        prefix = "/v1" if self.dialect == "vllm" else ""
+        prefix = "/v1" if self.backend == "vllm" else ""
         if route == "/v1/models":
             return 200, {"object": "list", "data": [{"id": name} for name in ("base", *self.loaded)]}
         if route == f"{prefix}/load_lora_adapter":
@@ -87,13 +87,13 @@ class LoopbackServer(ThreadingHTTPServer):
         if route == f"{prefix}/unload_lora_adapter" and body["lora_name"] in self.loaded:
             self.loaded.remove(body["lora_name"])
             return 200, "Success"
-        if (route, self.dialect) == ("/v1/completions", "vllm") and body["model"] in self.loaded:
+        if (route, self.backend) == ("/v1/completions", "vllm") and body["model"] in self.loaded:
             model = self._model(body["model"])
             tokens, logprobs, reason = generate(model, body["prompt"], body["max_tokens"], body["seed"], body)
             choice = {"text": "", "finish_reason": reason, "token_ids": tokens if body["return_token_ids"] else None}
             choice["logprobs"] = None if body["logprobs"] is None else {"token_logprobs": logprobs}
             return 200, {"choices": [choice]}
-        if (route, self.dialect) == ("/generate", "sglang") and body["lora_path"] in self.loaded:
+        if (route, self.backend) == ("/generate", "sglang") and body["lora_path"] in self.loaded:
             model, settings = self._model(body["lora_path"]), body["sampling_params"]
             limit, seed = settings["max_new_tokens"], settings["sampling_seed"]
             tokens, logprobs, reason = generate(model, body["input_ids"], limit, seed, settings)
@@ -125,10 +125,12 @@ class _Handler(BaseHTTPRequestHandler):
             reply = server.reply(self.path, body) if is_allowed else (401, {"error": "Unauthorized"})
         with server.count_lock:
             server.num_active -= 1
-        status, content = fault(reply)
+        status, content, *headers = fault(reply)
         data = (content if isinstance(content, str) else json.dumps(content)).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
+        for header in headers:
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(data)
 

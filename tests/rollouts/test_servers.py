@@ -1,10 +1,12 @@
 """GRPO with rollouts from a server on the loopback interface."""
 
 import json
+import re
 from contextlib import closing, contextmanager
 
 import pytest
 
+from lora_bridge import progress
 from lora_bridge.errors import UserError
 from lora_bridge.tasks.grpo.task import GrpoTask
 from lora_bridge.trainer.building import build_engine, build_task
@@ -30,7 +32,7 @@ def server():
 @pytest.fixture
 def recipe_for(models, tmp_path):
     def recipe_for(server, **rollout):
-        rollout = {"backend": server.dialect, "url": server.url, "max_new_tokens": 5, "retries": 1} | rollout
+        rollout = {"backend": server.backend, "url": server.url, "max_new_tokens": 5, "retries": 1} | rollout
         data = {"eval_split": "test", "eval_rows": 2}
         recipe = tiny_recipe(models[server.base.config.model_type], tmp_path / "run", data=data, rollout=rollout)
         return recipe.model_copy(update={"engine": "transformers"})
@@ -45,12 +47,12 @@ def started(recipe):
         yield task
 
 
-@pytest.mark.parametrize(("dialect", "family"), [("vllm", "qwen3_moe"), ("sglang", "qwen3_moe"), ("sglang", "gpt_oss")])
+@pytest.mark.parametrize(("backend", "family"), [("vllm", "qwen3_moe"), ("sglang", "qwen3_moe"), ("sglang", "gpt_oss")])
 def test_the_server_runs_the_trainers_policy_after_every_update(
-    dialect, family, recipe_for, tmp_path, monkeypatch, capsys
+    backend, family, recipe_for, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setenv(f"{dialect.upper()}_API_KEY", KEY)
-    with LoopbackServer(dialect, tiny_model(family), key=KEY) as server:
+    monkeypatch.setenv(f"{backend.upper()}_API_KEY", KEY)
+    with LoopbackServer(backend, tiny_model(family), key=KEY) as server:
         with started(recipe_for(server, batch_size=4)) as task:
             for step in (1, 2, 3, 4):
                 metrics = task.train_step(step, lr=3e-2).metrics
@@ -74,6 +76,14 @@ def test_a_server_that_ignores_the_adapter_is_noticed(server, recipe_for, capsys
         assert "another policy" not in capsys.readouterr().out
         task.train_step(2, lr=3e-2)
         assert "another policy" in capsys.readouterr().out
+
+
+def test_a_long_rollout_shows_its_progress(server, recipe_for, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    with started(recipe_for(server)) as task:
+        task.train_step(1, lr=1e-2)
+    counts = re.findall(r"Sampling: (\d)/6 answers .* tokens/s", capsys.readouterr().out)
+    assert counts == list("123456")
 
 
 def test_passing_faults_are_retried(server, recipe_for):
