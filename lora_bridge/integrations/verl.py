@@ -79,7 +79,7 @@ def _get_peft_cls(original: Callable[..., Any], call: dict[str, Any]) -> Any:
         )
 
     from lora_bridge.integrations.megatron_bridge.lora import HostedLoRA, check_options
-    from lora_bridge.integrations.megatron_bridge.stream import Receiver
+    from lora_bridge.integrations.megatron_bridge.stream import ExportTarget
 
     for key, allowed in _ALLOWED_VALUES.items():
         if block.get(key, allowed[0]) not in allowed:
@@ -88,10 +88,12 @@ def _get_peft_cls(original: Callable[..., Any], call: dict[str, Any]) -> Any:
     check_options(options, _LORA_KEY, set_by_host={"dim": "rank"})
     lora = HostedLoRA(dim=block["rank"], **options)
     if block.get("merge"):
-        lora.receiver = Receiver(lora.export_format, lora.dim, lora.alpha)
+        lora.export_target = ExportTarget(lora.export_format, lora.dim, lora.alpha)
     else:
         server = _rollout_server(options.get("export_format"))
-        lora.receiver = Receiver(server, lora.dim, lora.alpha, served_config=server and call["model_config"].hf_config)
+        lora.export_target = ExportTarget(
+            server, lora.dim, lora.alpha, served_config=server and call["model_config"].hf_config
+        )
     intercept("verl.workers.engine.megatron.transformer_impl:load_mcore_dist_weights", ["parallel_model"], _load_base)
     print(f"lora_bridge: rank {lora.dim}, alpha {lora.alpha}, {lora.experts} experts, A starts as with kaiming.")
     return lora
