@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 # The GPU targets use the machine's own environment, and install nothing.
 PYTHON ?= python3
 
-.PHONY: setup demo test lint benchmark test-te-releases test-consumers test-hosts test-gpu
+.PHONY: setup demo test test-slow lint benchmark test-te-releases test-consumers test-hosts test-gpu gpu-report
 
 setup: $(VENV)/.ready
 
@@ -15,7 +15,10 @@ demo: setup
 	$(BIN)/torchrun scripts/train_lora.py --recipe granite-moe-cpu
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest -m slow
 
 lint: setup
 	$(BIN)/ruff check .
@@ -27,14 +30,17 @@ benchmark: setup
 	$(BIN)/python -m scripts.benchmark
 
 test-te-releases: setup
-	$(BIN)/python scripts/check_te_releases.py
+	$(BIN)/pytest tests/external/test_te_releases.py
 
 test-consumers: setup
-	$(BIN)/python scripts/check_consumers.py
+	$(BIN)/pytest tests/external/test_consumers.py
 
 test-hosts: setup
-	$(BIN)/python scripts/check_hosts.py
+	$(BIN)/pytest tests/external/test_hosts.py
 
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/adapters tests/ops tests/models tests/engines/test_logprobs.py \
-		tests/engines/test_transformers_engine.py tests/vendors/test_backends.py
+	$(PYTHON) -m pytest -m gpu tests/adapters tests/ops tests/models tests/sampling tests/vendors \
+		tests/engines/test_logprobs.py tests/engines/test_transformers_engine.py
+
+gpu-report:
+	$(PYTHON) -m scripts.gpu_report

@@ -4,6 +4,9 @@ import pytest
 
 from tests.support.ranks import stop_ranks, stop_servers
 
+# These install other projects' releases, so they run only when named, as `make test-hosts` does.
+collect_ignore = ["external"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--skip-only-gpu", action="store_true", help="fail any skipped test that is not marked gpu")

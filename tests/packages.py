@@ -1,26 +1,3 @@
-"""Packages that a check needs beside the environment's, installed on first use in the user's cache folder."""
+from tests.support.packages import installed
 
-import hashlib
-import os
-import shutil
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lora-bridge")
-
-
-def installed(name: str, pip_arguments: str, timeout: float | None = None) -> Path:
-    """A folder to put on `sys.path`. Other arguments, or another Python, get a folder of their own."""
-    key = hashlib.sha256(f"{sys.implementation.cache_tag} {pip_arguments}".encode()).hexdigest()[:12]
-    folder = CACHE / "packages" / f"{name}-{key}"
-    if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as partial:
-            new = Path(partial, "new")
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
-            subprocess.run([*pip, "--target", new, *pip_arguments.split()], check=True, timeout=timeout)
-            shutil.rmtree(new / "tests", ignore_errors=True)  # verl ships one, which would hide ours
-            new.rename(folder)
-    return folder
+__all__ = ["installed"]

@@ -1,4 +1,4 @@
-"""TE's `DotProductAttention` on the runtime, against attention written out query by query."""
+"""Compares Transformer Engine's attention, on the CPU runtime, with attention written out query by query."""
 
 from itertools import product
 
@@ -14,7 +14,7 @@ VARIANTS = list(product([None, 2], [False, True]))  # window, sinks
 
 
 def oracle(q, k, v, window, sinks):
-    """One sequence: [tokens, heads, width] -> [tokens, heads * width]."""
+    """Computes attention over one sequence: [tokens, heads, width] -> [tokens, heads * width]."""
     k, v = (x.repeat_interleave(HEADS // KV_HEADS, dim=1) for x in (k, v))
     rows = []
     for i in range(len(q)):

@@ -1,4 +1,6 @@
-"""Collectives, generators and process groups as Megatron uses them, and what the rest of the process sees."""
+"""Checks collectives, generators and process groups as Megatron uses them, and what other code sees."""
+
+import sys
 
 import pytest
 import torch
@@ -7,7 +9,15 @@ import transformer_engine_torch as tex
 from megatron.core import parallel_state, tensor_parallel
 from torch.testing import assert_close
 
+from lora_bridge.cpu_runtime import cpu_runtime_enabled, enable_cpu_runtime
 from lora_bridge.cpu_runtime.collectives import batch_isend_irecv
+
+
+def check_enabling_again_changes_nothing():
+    before = list(sys.meta_path), list(sys.path)
+    enable_cpu_runtime()
+    assert cpu_runtime_enabled()
+    assert (sys.meta_path, sys.path) == before
 
 
 def check_uneven_all_gather():

@@ -4,38 +4,23 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from tests.launch import ROOT, launch, rank_results
+from tests.support.ranks import MEGATRON, ROOT, Ranks, check_id, checks_in
 
-CHECKS = [
-    "linear_layers",
-    "grouped_linear",
-    "optimizer",
-    "rope",
-    "attention",
-    "attention_under_context_parallelism",
-    "attention_refusals",
-    "uneven_all_gather",
-    "short_sends_are_buffered",
-    "device_generator",
-    "groups_do_not_pile_up",
-    "missing_kernel",
-    "other_code_sees_no_gpu",
-]
+CHECKS = checks_in(*(f"tests.cpu_runtime.{topic}_checks" for topic in ("kernel", "attention", "process")))
+two_ranks = Ranks(2, prepare=MEGATRON)
 
 
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runtime")
-    launch("tests.cpu_runtime.run_checks", folder, ranks=2)
-    return rank_results(folder, ranks=2)
+@pytest.mark.parametrize("check", CHECKS, ids=check_id)
+def test_on_two_ranks(check):
+    two_ranks.run(seed_alike)
+    two_ranks.run(check)
 
 
-@pytest.mark.parametrize("check", CHECKS)
-def test_on_two_ranks(failures, check):
-    for of_rank in failures:
-        assert sorted(of_rank) == sorted(CHECKS)
-        assert of_rank[check] is None, of_rank[check]
+def seed_alike():
+    """The checks draw the same random inputs on both ranks."""
+    torch.manual_seed(0)
 
 
 def python(code):

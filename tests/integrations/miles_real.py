@@ -1,4 +1,4 @@
-"""miles' own functions, from the checkout that LORA_BRIDGE_MILES_CHECKOUT names, behind miles_replay's interface."""
+"""Gives miles' own functions the interface of `miles_replay`. LORA_BRIDGE_MILES_CHECKOUT names the checkout."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from lora_bridge.engines.megatron.loading import start_parallel_state
 from lora_bridge.engines.megatron.settings import MegatronSettings
-from tests.integrations import trainer
+from tests.integrations import host_trainer
 
 sys.path.insert(0, os.environ["LORA_BRIDGE_MILES_CHECKOUT"])
 # miles keeps all that it imports from SGLang in this module: quantisers and transport, of which nothing runs here.
@@ -37,7 +37,7 @@ def build(args, dtype):
     start_parallel_state(MegatronSettings(tp=args.tensor_model_parallel_size, ep=args.expert_model_parallel_size))
     with mock.patch.object(parallel, "get_args", return_value=args):
         set_parallel_state(parallel.create_megatron_parallel_state(GroupInfo(rank=0, size=1, group=None)))
-    with trainer.providers_for_cpu(dtype):
+    with host_trainer.providers_for_cpu(dtype):
         model = bridge_lora_helpers._setup_lora_model_via_bridge(args)
     assert lora_utils.is_lora_model(model)
     return model

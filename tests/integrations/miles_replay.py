@@ -1,6 +1,6 @@
-"""The calls that miles (commit 31f1ca961) makes of a LoRA plugin, under its own names, for machines without miles.
+"""Replays the calls that miles (commit 31f1ca961) makes of a LoRA plugin, for machines without miles.
 
-scripts/check_hosts.py runs the same checks against the real functions.
+`make test-hosts` runs the same checks against the real functions, given a checkout.
 """
 
 import sys
@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from megatron.bridge import AutoBridge
 
-from tests.integrations import trainer
+from tests.integrations import host_trainer
 
 _this = sys.modules[__name__]  # where a plugin replaces functions, and so where they are looked up
 
@@ -33,7 +33,7 @@ def create_lora_instance(args):
 def build(args, dtype):
     lora = _this.create_lora_instance(args)
     sizes = {"tp": args.tensor_model_parallel_size, "ep": args.expert_model_parallel_size}
-    return trainer.build(args.hf_checkpoint, lora, dtype=dtype, load=False, **sizes)[1]
+    return host_trainer.build(args.hf_checkpoint, lora, dtype=dtype, load=False, **sizes)[1]
 
 
 def load(args, model, optimizer, context):
@@ -84,7 +84,7 @@ def weight_swapper(args, model):
 
 @contextmanager
 def reloadable_group():
-    """A wrapped group of all ranks, which only the functions that miles replaces can see through."""
+    """Yields a wrapped group of all ranks, which only the functions that miles replaces can see through."""
 
     def unwrapping(function, *args, group, **kwargs):
         return function(*args, group=group.inner, **kwargs)

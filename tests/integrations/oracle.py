@@ -1,4 +1,4 @@
-"""What a receiver makes of an export: plain transformers with W + s·B·A, read by each receiver's own rules.
+"""Reads an export as its consumer would, into plain transformers with W + s·B·A, and compares the results.
 
 Shapes: E experts, O output features, I input features.
 """
@@ -13,11 +13,31 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from tests.tiny_models import VOCABULARY, tiny_model
+from tests.tiny_models import VOCABULARY, relative_error, tiny_model
+
+_TOLERANCE = 1e-5
+
+
+def assert_same(actual, expected):
+    assert relative_error(actual, expected) < _TOLERANCE
+
+
+def assert_same_steps(actual, expected):
+    """Compares each step's loss and gradient norm on its own."""
+    assert float((actual / expected - 1).abs().max()) < _TOLERANCE, (actual, expected)
+
+
+def assert_differs(adapted, base):
+    """Requires the adapter to have an effect far above the tolerance, or a comparison with it would prove nothing."""
+    assert relative_error(adapted, base) > 100 * _TOLERANCE
+
+
+def assert_computes(model, expected_losses):
+    assert_same(token_losses(model), expected_losses)
 
 
 def tokens(step):
-    """Two sequences, longer than the sliding window."""
+    """Returns two sequences, longer than the sliding window."""
     return torch.randint(VOCABULARY, (2, 13), generator=torch.Generator().manual_seed(step))
 
 
@@ -34,7 +54,7 @@ def from_peft_folder(family, folder):
 
 
 def from_checkpoint_tensors(family, tensors):
-    """The model that a full export describes. Every tensor must be used, and none may be missing."""
+    """Loads the model that a full export describes. Every tensor must be used, and none may be missing."""
     with tempfile.TemporaryDirectory() as folder:
         tiny_model(family).config.save_pretrained(folder)
         save_file(
@@ -50,7 +70,7 @@ def from_checkpoint_tensors(family, tensors):
 
 @torch.no_grad()
 def from_adapter_stream(family, tensors, format, rank, alpha):
-    """The base with every pair of `tensors` added, by a reader that knows one rank and one alpha."""
+    """Adds every pair of `tensors` to the base, as a server does that knows one rank and one alpha."""
     model, scale = tiny_model(family), alpha / rank
     modules = {key.rpartition(".lora_")[0] for key in tensors}
     assert len(tensors) == 2 * len(modules)

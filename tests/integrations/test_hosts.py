@@ -1,45 +1,19 @@
-"""The installed Megatron-Bridge, and miles' calls, on two CPU ranks. scripts/check_hosts.py runs the real hosts."""
+"""Our adapters work in the installed Megatron-Bridge, and under miles' calls. `make test-hosts` runs the real hosts."""
 
 import pytest
 
-from tests.integrations.results import faults
-from tests.launch import launch, rank_results
+from tests.support.ranks import HAS_BRIDGE, MEGATRON, Ranks, check_id, checks_in
 
-CHECKS = [
-    "exports-gpt_oss-tp2-ep2",
-    "exports-qwen3_moe-tp2-etp2",
-    "exports-qwen3_moe-dp2-overlap",
-    "exports-qwen3-pp2-last_stage_only",
-    "resharding-gpt_oss",
-    "resharding-qwen3_moe",
-    "resharding-qwen3",
-    "resharding-experts_only",
-    "base_checkpoint",
-    "other_adapters",
-    "half_precision",
-    "the_object",
-    "between_engines",
-    "miles-gpt_oss-shared_outer",
-    "miles-qwen3_moe",
-    "miles-experts_only",
-    "miles-bfloat16",
-    "miles-other_settings",
-    "miles-megatron_base",
-    "miles-reloadable_groups",
-    "miles-settings",
-]
+pytestmark = pytest.mark.skipif(not HAS_BRIDGE, reason="needs Megatron-Bridge")
+two_ranks = Ranks(2, prepare=MEGATRON)
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hosts")
-    env = {"CUDA_VISIBLE_DEVICES": "", "LORA_BRIDGE_MILES_CHECKOUT": ""}
-    launch("tests.integrations.ranks", folder, "bridge", "miles", ranks=2, timeout=1200, env=env)
-    every_rank = rank_results(folder, ranks=2)
-    assert list(every_rank[0]) == CHECKS
-    return every_rank
+@pytest.mark.parametrize("check", checks_in("tests.integrations.bridge_checks"), ids=check_id)
+def test_megatron_bridge(check, tmp_path):
+    two_ranks.run(check, tmp_path)
 
 
-@pytest.mark.parametrize("name", CHECKS)
-def test_on_every_rank(results, name):
-    assert [faults(each[name]) for each in results] == [[], []]
+@pytest.mark.parametrize("check", checks_in("tests.integrations.miles_checks"), ids=check_id)
+def test_miles_replayed(check, tmp_path, monkeypatch):
+    monkeypatch.setenv("LORA_BRIDGE_MILES_CHECKOUT", "")
+    two_ranks.run(check, tmp_path)

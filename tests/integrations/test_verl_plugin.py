@@ -1,10 +1,10 @@
-"""The entry point, which verl imports in all its processes. A few lines stand in for the module that it waits for."""
+"""verl imports our entry point in all its processes. These tests give it a few lines in place of verl."""
 
 import subprocess
 import sys
 import tomllib
 
-from tests.launch import ROOT
+from tests.support.ranks import ROOT
 
 PLUGIN = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["verl.plugins"]["lora_bridge"]
 FACTORY = "def get_peft_cls(model_config, bridge, provider, dtype=None):\n    return 'theirs'\n"

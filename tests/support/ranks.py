@@ -67,7 +67,7 @@ class Ranks:
         group = Group(self.size, self.join, self.gpus)
         environment = {**os.environ, **self._variables()}
         call = Call(group, name, pickle.dumps((args, kwargs)), environment, os.getcwd(), self.fresh, self.timeout)
-        key = (None if self.gpus else self.prepare, *sorted(self._variables().items()))
+        key = self._server_key()
         if key not in _servers:
             _servers[key] = _Server(key[0], _SESSION_ENVIRONMENT | self._variables())
         try:
@@ -90,6 +90,14 @@ class Ranks:
 
         run_on_ranks.body_for_ranks = test
         return run_on_ranks
+
+    def close(self) -> None:
+        """Ends the server before the session does. One that no later test will use only takes memory."""
+        if server := _servers.pop(self._server_key(), None):
+            server.close()
+
+    def _server_key(self) -> tuple:
+        return (None if self.gpus else self.prepare, *sorted(self._variables().items()))
 
     def _variables(self) -> dict[str, str]:
         devices = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if self.gpus else {"CUDA_VISIBLE_DEVICES": ""}

@@ -1,4 +1,4 @@
-"""Assertions that an expert product is right. Shapes: T tokens; E experts; R rank; I inputs; O outputs."""
+"""Asserts that a grouped GEMM is right. Shapes: T tokens; E experts; R rank; I inputs; O outputs."""
 
 import contextlib
 import warnings
@@ -34,10 +34,10 @@ def operands(counts, dtype=torch.float32):
     return x_TI, weight_EOI, TokenGroups.from_counts(counts, CPU)
 
 
-def assert_equals_loop(product, counts=(3, 0, 9, 1, 0), dtype=torch.float32, trains=(True, True), around=None):
-    """`trains` says which of the input and the weight need a gradient. `around` wraps the product's forward pass."""
+def assert_equals_loop(gemm, counts=(3, 0, 9, 1, 0), dtype=torch.float32, trains=(True, True), around=None):
+    """`trains` says which of the input and the weight need a gradient. `around` wraps the GEMM's forward pass."""
     results = []
-    for multiply, context in ((product, around), (loop_gemm, None)):
+    for multiply, context in ((gemm, around), (loop_gemm, None)):
         x_TI, weight_EOI, groups = operands(counts, dtype)
         x_TI.requires_grad_(trains[0]), weight_EOI.requires_grad_(trains[1])
         with context() if context else contextlib.nullcontext():
@@ -50,19 +50,19 @@ def assert_equals_loop(product, counts=(3, 0, 9, 1, 0), dtype=torch.float32, tra
         assert not results[0][3][[count == 0 for count in counts]].any()
 
 
-def assert_equals_loop_everywhere(product_of):
+def assert_equals_loop_everywhere(gemm_for):
     for dtype in (torch.bfloat16, torch.float32):
-        product = product_of(dtype)
+        gemm = gemm_for(dtype)
         for mode in (torch.inference_mode, torch.no_grad):  # first, so that whatever they cache must serve training too
-            assert_equals_loop(product, dtype=dtype, trains=(False, False), around=mode)
+            assert_equals_loop(gemm, dtype=dtype, trains=(False, False), around=mode)
         for counts in ((3, 0, 9, 1, 0), (0, 0, 4), (6,), (0, 0, 0)):
             for trains in ((True, True), (True, False), (False, True), (False, False)):
-                assert_equals_loop(product, counts, dtype, trains)
-    assert_equals_loop(product, around=lambda: torch.autocast("cpu", torch.bfloat16))
+                assert_equals_loop(gemm, counts, dtype, trains)
+    assert_equals_loop(gemm, around=lambda: torch.autocast("cpu", torch.bfloat16))
 
 
-def assert_trains(product):
-    """Four steps of expert LoRA, every other one recomputed, against each token times its own W + s·B·A."""
+def assert_trains(gemm):
+    """Trains expert LoRA for four steps, two of them recomputed, and compares with each expert's W + s·B·A."""
     counts, scale = (4, 0, 7, 2), 0.5
     groups, owners_T = TokenGroups.from_counts(counts, CPU), torch.arange(4).repeat_interleave(torch.tensor(counts))
     generator = torch.Generator().manual_seed(2)
@@ -71,7 +71,7 @@ def assert_trains(product):
     )
 
     def factored(a_ERI, b_EOR):
-        return product(x_TI, base_EOI, groups) + scale * product(product(x_TI, a_ERI, groups), b_EOR, groups)
+        return gemm(x_TI, base_EOI, groups) + scale * gemm(gemm(x_TI, a_ERI, groups), b_EOR, groups)
 
     def merged(a_ERI, b_EOR):
         return torch.einsum("ti,toi->to", x_TI, (base_EOI + scale * b_EOR @ a_ERI)[owners_T])
@@ -96,7 +96,7 @@ def assert_trains(product):
 
 @contextlib.contextmanager
 def fp8_autocast():
-    """TE's own FP8 region, on a device that claims to support it. The CPU runtime refuses to quantize anything."""
+    """Enters TE's FP8 region on a device that claims to support it. The CPU runtime refuses to quantize anything."""
     import transformer_engine.pytorch as te
     from transformer_engine.common.recipe import Float8CurrentScaling
     from transformer_engine.pytorch.fp8 import FP8GlobalStateManager as manager

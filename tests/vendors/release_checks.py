@@ -1,4 +1,4 @@
-"""What must hold on every release of Transformer Engine. `forks` runs each check in a process of its own."""
+"""Checks the `te` backend on one release of Transformer Engine. Each check runs in a process of its own."""
 
 import functools
 from unittest import mock
@@ -33,11 +33,11 @@ def check_fp8_autocast_leaves_adapters_in_high_precision():
         assert isinstance(te_gemm(), DirectGemm), te_gemm()
         return te_gemm()(*operands)
 
-    for product in (
+    for gemm in (
         chosen_on_first_use,
         PublicGemm(import_grouped_linear().GroupedLinear, "this check asks for it"),
     ):
-        gemms.assert_equals_loop(product, around=gemms.fp8_autocast)
+        gemms.assert_equals_loop(gemm, around=gemms.fp8_autocast)
 
 
 def check_arguments_are_those_of_the_public_module():

@@ -1,4 +1,4 @@
-"""hipBLASLt's missing algorithm, injected under real Transformer Engine modules at Qwen2.5-0.5B's QKV shape."""
+"""Injects hipBLASLt's missing algorithm under real Transformer Engine modules, at Qwen2.5-0.5B's QKV shape."""
 
 import contextlib
 import itertools
@@ -74,7 +74,7 @@ def _faults_while_matching_healthy_gradients(kind, main_grad):
 
 @contextlib.contextmanager
 def _rocm(message, only_with_bias=True):
-    """A ROCm torch whose backward GEMMs raise `message`. Yields the list of the faults so far."""
+    """Makes torch look like a ROCm build whose backward GEMMs raise `message`. Yields the faults so far."""
     import transformer_engine_torch as extension
 
     dense, grouped, faults = extension.generic_gemm, extension.te_general_grouped_gemm, []
@@ -103,7 +103,7 @@ def _rocm(message, only_with_bias=True):
 
 
 def _gradients(kind, main_grad):
-    """Of each parameter, added up over two batches in bf16."""
+    """Returns each parameter's gradient, added up over two batches in bf16."""
     import transformer_engine.pytorch as te
 
     generator = torch.Generator().manual_seed(0)

@@ -1,24 +1,22 @@
-"""The TE backend and the ROCm fallback, on Transformer Engine's real Python."""
-
-import json
+"""The `te` backend and the ROCm fallback work on Transformer Engine's real Python."""
 
 import pytest
 
-from tests.launch import launch
-from tests.vendors.forks import checks_of
-
-_PLAN = {"installed": ["release_checks", "rocm_checks"], "2.14.1": ["derived_checks"]}
-_CASES = [(build, check) for build, modules in _PLAN.items() for module in modules for check in checks_of(module)]
+from tests.support.ranks import MEGATRON, Ranks, check_id, checks_in
+from tests.vendors.te_builds import RELEASE_CHECKS, te_release
 
 
 @pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    path = tmp_path_factory.mktemp("te") / "failures.json"
-    launch("tests.vendors.forks", json.dumps(_PLAN), path, ranks=1)
-    return json.loads(path.read_text())
+def release_to_edit():
+    with te_release("2.14.1") as process:
+        yield process
 
 
-@pytest.mark.parametrize(("build", "check"), _CASES)
-def test_on_real_source(failures, build, check):
-    if failure := failures[build].get("import") or failures[build][check]:
-        pytest.fail(failure, pytrace=False)
+@pytest.mark.parametrize("check", RELEASE_CHECKS, ids=check_id)
+def test_on_the_installed_build(check):
+    Ranks(prepare=MEGATRON, join=False, fresh=True).run(check)
+
+
+@pytest.mark.parametrize("check", checks_in("tests.vendors.edited_build_checks"), ids=check_id)
+def test_on_an_edited_build(release_to_edit, check):
+    release_to_edit.run(check)

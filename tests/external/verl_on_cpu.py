@@ -1,4 +1,4 @@
-"""All that stands between verl's real worker and a CPU. It imports verl, which loads our plugin by its entry point."""
+"""Lets verl's real worker run on a CPU. It imports verl, which loads our plugin by its entry point."""
 
 import contextlib
 import os
@@ -42,13 +42,13 @@ os.environ["VERL_ENGINE_DEVICE"] = "cuda"  # the name under which its Megatron e
 
 
 def configuration(overrides):
-    """verl's own YAML with command-line overrides, as `verl.trainer.main_ppo` reads them."""
+    """Reads verl's own YAML with command-line overrides, as `verl.trainer.main_ppo` does."""
     with initialize_config_dir(str(Path(verl.__file__).parent / "trainer" / "config"), version_base=None):
         return compose("ppo_trainer", overrides)
 
 
 def in_float32():
-    """verl offers only half precision, in which a wrong row could pass for rounding."""
+    """Makes verl use fp32. It offers only half precision, in which a wrong row could pass for rounding."""
     return mock.patch("verl.utils.torch_dtypes.PrecisionType.to_dtype", return_value=torch.float32)
 
 

@@ -1,10 +1,12 @@
-"""A model built, wrapped and stepped as Bridge's hosts do it, with nothing of our own engine."""
+"""Builds, wraps and steps a model as the trainers on Megatron-Bridge do, without our own engine."""
 
 import contextlib
+import re
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from megatron.bridge import AutoBridge
@@ -34,12 +36,9 @@ def base_folder(folder, family):
     return str(path)
 
 
-def refusal(action):
-    try:
-        action()
-    except UserError as error:
-        return str(error)
-    return "not refused"
+def refused(words):
+    """Expects a UserError whose message holds `words`."""
+    return pytest.raises(UserError, match=re.escape(words))
 
 
 @contextlib.contextmanager
@@ -63,7 +62,7 @@ def providers_for_cpu(dtype=torch.float32, **settings):
 
 
 def build(path, lora, *, tp=1, ep=1, etp=1, pp=1, dtype=torch.float32, ddp=None, load=True, **settings):
-    """The adapters go in through a pre-wrap hook. Then come the cast and DDP, and last the base weights."""
+    """Builds the model in a host's order: adapters through a pre-wrap hook, the cast and DDP, then base weights."""
     start_parallel_state(MegatronSettings(tp=tp, ep=ep, etp=etp, pp=pp))
     layout = {
         "tensor_model_parallel_size": tp,
@@ -106,7 +105,7 @@ def optimizer_for(model):
 
 
 def forward(model, step=99, *, backward=False):
-    """Each token's loss, on every rank. Data-parallel ranks get the same tokens, so their mean is one rank's."""
+    """Returns each token's loss on every rank. All data-parallel ranks get the same tokens."""
     ids = tokens(step)
 
     def forward_step(_, chunk):
@@ -120,7 +119,7 @@ def forward(model, step=99, *, backward=False):
 
 
 def train(model, optimizer, steps):
-    """The loss and the gradient's norm of each step."""
+    """Trains, and returns the loss and the gradient's norm of each step."""
     results = []
     for step in steps:
         optimizer.zero_grad()

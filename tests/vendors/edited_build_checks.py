@@ -1,4 +1,4 @@
-"""Builds that nobody can install here, made by editing the real source of Transformer Engine 2.14."""
+"""Checks builds that cannot be installed here, such as ROCm's, by editing Transformer Engine 2.14's real source."""
 
 import importlib
 import linecache
@@ -62,7 +62,7 @@ def check_build_without_source_is_read_from_bytecode():
 
 
 def _new_fields(fields, *, public):
-    """Edits that append `fields` to the tuple, and make the function fail on any other values for them."""
+    """Returns edits that append `fields` to the tuple, and make the function fail on any other values for them."""
     names = ", ".join(fields)
     guard = f"        assert repr([{names}]) == {repr(list(fields.values()))!r}\n"
     passed = names if public else ", ".join(map(repr, fields.values()))
@@ -83,7 +83,7 @@ def _load_edited(edits, *, keep_source=True):
         path = Path(folder, "grouped_linear.py")
         path.write_text(source)
         importlib.import_module(module.__package__).__path__.insert(0, folder)
-        with mock.patch.dict(os.environ, XDG_CACHE_HOME=folder):  # its bytecode is of no use to a later run
+        with mock.patch.dict(os.environ, LORA_BRIDGE_CACHE=folder):  # No later run can use its bytecode.
             importlib.reload(module)
         assert module.__file__ == str(path)
         if keep_source:  # in memory, where `inspect` looks first

@@ -1,4 +1,4 @@
-"""TE's real modules on the stand-in kernels, against plain torch. Imported only once the runtime is enabled."""
+"""Compares Transformer Engine's real modules, on the CPU runtime's kernels, with plain torch."""
 
 from itertools import product
 

@@ -1,0 +1,143 @@
+"""vLLM's and SGLang's own code loads our exports, on the CPU.
+
+Two things must hold: an export gives every layer the update s * B @ A, and `verify` passes exactly the files that do.
+The official wheels and the plain-Python packages that they import go into the cache folder, never into the environment.
+"""
+
+import json
+from contextlib import closing
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from lora_bridge import LoraSpec, inject
+from lora_bridge.cli import main
+from lora_bridge.formats.consumers import consumer_for
+from lora_bridge.formats.export import consumer_tensors, export_adapter
+from lora_bridge.models.adapted import find_sites
+from tests.external.server_readers import MAX_RANK, read_adapters, update_key
+from tests.support.packages import installed, python_path
+from tests.support.ranks import Ranks
+from tests.tiny_models import DENSE_FAMILIES, MOE_FAMILIES, randomise_b, tiny_model
+
+VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1"}
+# Requirements of the servers that their loading code imports. The second group would bring another torch.
+IMPORTED = (
+    "aiohttp blake3 cachetools cbor2 cloudpickle fastapi ipython jsonschema msgspec openai orjson oss-harmony "
+    "partial-json-parser prometheus-client py-cpuinfo pybase64 pyzmq requests sentencepiece setproctitle uvloop"
+)
+IMPORTED_ALONE = "apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 gguf llguidance loguru meteorjson<4 xgrammar==0.2.9"
+TOLERANCE = 1e-6
+
+# Both servers refuse very small heads.
+SIZES = {"hidden_size": 256, "head_dim": 32}
+MODELS = {
+    **{family: (family, {}) for family in (*MOE_FAMILIES, *DENSE_FAMILIES)},
+    "gpt_oss_square": ("gpt_oss", {"intermediate_size": 256}),
+    "qwen3_moe_dense_layer": ("qwen3_moe", {"mlp_only_layers": [0]}),
+}
+DENSE_SPECS = {
+    "default": {},
+    "rslora": {"rslora": True},
+    "k_only": {"targets": ["k_proj"]},
+    "down_only": {"targets": ["layers.1.*.down_proj"]},
+}
+MOE_SPECS = {
+    "shared": {"experts": "shared"},
+    "shared_outer": {"experts": "shared_outer"},
+    "top_k_rslora": {"expert_rank": "top_k", "rslora": True},
+    "gate_up_only": {"targets": ["experts.gate_up_proj"]},
+    "router": {"targets": ["all-linear", "router"]},
+}
+
+
+@pytest.fixture(scope="module", params=VERSIONS)
+def server(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def servers_process(server):
+    groups = {
+        server: f"--no-deps {server}=={VERSIONS[server]}",
+        "server-imports": IMPORTED,
+        "server-imports-alone": f"--no-deps {IMPORTED_ALONE}",
+    }
+    paths = [installed(name, f"--only-binary=:all: {requirements}") for name, requirements in groups.items()]
+    variables = python_path(*paths) | {
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "VLLM_CACHE_ROOT": str(paths[0] / "cache"),
+    }
+    with closing(Ranks(prepare=None, join=False, env=variables)) as process:
+        yield process
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_exports_act_as_trained_and_verify_knows_which_files_do(server, servers_process, model, tmp_path):
+    expected = write_adapters(server, *MODELS[model], tmp_path)
+    (results,) = servers_process.run(read_adapters, server, tmp_path, list(expected))
+    for (path, updates), result in zip(expected.items(), results, strict=True):
+        outcome = result if isinstance(result, str) else difference(result, updates)
+        acts = not isinstance(outcome, str) and outcome < TOLERANCE
+        if path.name in (server, "forced"):
+            assert acts, (path, outcome)
+        status = main(["verify", str(path), "--base-model", str(tmp_path), "--format", server])
+        assert status == (0 if acts else 1), (path, outcome)
+
+
+def write_adapters(server, family, changes, folder):
+    """Writes the model's config, and each adapter in each format. Returns the true updates by adapter folder."""
+    expected = {}
+    for name, options in (DENSE_SPECS | (MOE_SPECS if family in MOE_FAMILIES else {})).items():
+        model = tiny_model(family, **SIZES, **changes)
+        config = model.config
+        config.architectures = [type(model).__name__]
+        config.save_pretrained(folder)
+        projections = find_sites(model).projections
+        weights = randomise_b(inject(model, LoraSpec(rank=5, alpha=3, **options)))
+        sglang = consumer_for("sglang")
+        sglang_refuses = any(sglang.unsupported_reason(factors.projection, config) for factors in weights.values())
+        formats = ("peft", "vllm") if sglang_refuses else ("peft", "vllm", "sglang")
+        for format in formats:
+            export_adapter(weights, folder / name / format, format, config=config)
+        if server in formats:
+            shared_outer = server == "sglang" and name == "shared_outer"
+            write_at_a_forced_rank(weights, server, config, shared_outer, folder / name / "forced")
+        expected |= dict.fromkeys(sorted((folder / name).iterdir()), our_updates(weights, projections))
+    return expected
+
+
+def write_at_a_forced_rank(weights, server, config, shared_outer, folder):
+    """Writes the tensors that verl and miles ask for, which all have the rank that the server was started with."""
+    tensors, adapter_config = consumer_tensors(
+        weights, server, config, rank=MAX_RANK, alpha=7, shared_outer=shared_outer
+    )
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(adapter_config))
+
+
+def our_updates(weights, projections):
+    """Computes the updates in transformers' row order, which both servers' fused base weights keep."""
+    parts = {}
+    for p in projections:
+        update = torch.zeros(*[p.num_experts] * bool(p.num_experts), p.out_features, p.in_features)
+        if factors := weights.get(p.name):
+            update += factors.plan.scale * factors.b @ factors.a
+        parts.setdefault(update_key(p.name), []).append(update)
+    return {key: torch.cat(updates, -2) for key, updates in parts.items()}
+
+
+def difference(served, expected):
+    """Returns the worst relative error of any one matrix. A layer that is not adapted must get nothing."""
+    worst = float(any(update.any() for key, update in served.items() if key not in expected))
+    for key, update in expected.items():
+        gap = (served.get(key, 0) - update).norm(dim=(-2, -1)) / update.norm(dim=(-2, -1)).clamp_min(1e-30)
+        worst = max(worst, gap.max().item())
+    return worst
