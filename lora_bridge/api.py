@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from lora_bridge.adapters.adapter import disabled
-from lora_bridge.adapters.weights import initial_factors
 from lora_bridge.distributed import on_first_rank
 from lora_bridge.errors import UserError
 from lora_bridge.formats.peft import write_peft
@@ -14,8 +13,8 @@ from lora_bridge.formats.peft_config import plan_from_config
 from lora_bridge.formats.reading import read_adapter
 from lora_bridge.models import adapted
 from lora_bridge.models.adapted import Model
-from lora_bridge.models.sites import attach_adapters
-from lora_bridge.spec import LoraSpec, plan_adapters
+from lora_bridge.models.sites import AdapterInit, attach_adapters
+from lora_bridge.spec import LoraSpec, is_moe
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -27,13 +26,12 @@ def inject(model: _Model, spec: "LoraSpec | LoraConfig") -> _Model:
     """Adds adapters in place, freezes the base, and returns `model`. Call it before wrapping the model in DDP."""
     sites = adapted.find_sites(model)
     if isinstance(spec, LoraSpec):
-        plans = plan_adapters(spec, sites.projections)
+        init = AdapterInit.from_spec(spec, sites.projections)
     elif hasattr(spec, "peft_type"):
-        plans, spec = plan_from_config(spec.to_dict(), sites.projections), LoraSpec()
+        init = AdapterInit.from_plans(plan_from_config(spec.to_dict(), sites.projections))
     else:
         raise UserError(f"inject takes a LoraSpec or a peft.LoraConfig, not a {type(spec).__name__}.")
-    seed = spec.seed
-    attach_adapters(sites, plans, lambda p: initial_factors(p, plans[p.name], seed), spec.backend)
+    attach_adapters(sites, init)
     return model
 
 
@@ -50,9 +48,7 @@ def save_adapter(model: Model, path: str | PathLike[str], *, base_model: str | N
     """
     weights = adapted.get_weights(model)
     base_model = base_model or getattr(model, "name_or_path", None) or None
-    moe_model = any(
-        name.endswith(".experts") for chunk in adapted.chunks_of(model) for name, _ in chunk.named_modules()
-    )
+    moe_model = is_moe(adapted.find_sites(model).projections)
 
     def write() -> None:
         write_peft(weights, Path(path).expanduser(), base_model, moe_model=moe_model)
@@ -69,6 +65,5 @@ def load_adapter(model: _Model, path: str | PathLike[str]) -> _Model:
     If it does not fit, the model is left as it was.
     """
     sites = adapted.find_sites(model)
-    config = None if adapted.is_megatron(model) else getattr(model, "config", None)
-    adapted.set_weights(model, sites, read_adapter(path, sites.projections, getattr(config, "model_type", None)))
+    adapted.set_weights(model, sites, read_adapter(path, sites.projections))
     return model

@@ -1,6 +1,5 @@
-"""What a run prints. Only the first rank speaks."""
+"""What a run prints. Only the first rank prints anything."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -11,21 +10,23 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
+from lora_bridge.distributed import launch_rank
 from lora_bridge.spec import FactorPlan, Projection, layer_pattern
 
 _SHOWN_METRICS = ("loss", "reward", "kl", "grad_norm")
 
 
-def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+def _is_first_rank() -> bool:
+    return launch_rank() == 0
 
 
 def log(text: str) -> None:
-    if is_first_rank():
+    if _is_first_rank():
         print(text, flush=True)
 
 
 def show_adapters(projections: Sequence[Projection], plans: Mapping[str, FactorPlan]) -> None:
+    """Prints a table of the adapted projections, with one row for those that repeat in every layer."""
     layers: Counter[tuple[str, ...]] = Counter()
     parameters: Counter[tuple[str, ...]] = Counter()
     for projection in projections:
@@ -43,20 +44,22 @@ def show_adapters(projections: Sequence[Projection], plans: Mapping[str, FactorP
         table.add_column(heading, justify="right")
     for cells, count in layers.items():
         table.add_row(*cells, str(count), f"{parameters[cells]:,}")
-    if is_first_rank():
+    if _is_first_rank():
         console = Console()
-        console.print(table) if console.is_terminal else Console(width=120).print(table)
+        (console if console.is_terminal else Console(width=120)).print(table)
     log(f"{parameters.total():,} parameters train.")
 
 
 class StepProgress:
-    """A bar on a terminal, and one plain line a step anywhere else."""
+    """Shows each step's metrics: as a bar on a terminal, and as one plain line a step anywhere else."""
 
     def __init__(self, first_step: int, last_step: int) -> None:
-        self.first_step, self.last_step, self.seconds = first_step, last_step, 0.0
+        self.first_step = first_step
+        self.last_step = last_step
+        self.seconds = 0.0
         console = Console()
         columns = (BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}"))
-        self.bar = Progress(*columns, console=console) if console.is_terminal and is_first_rank() else None
+        self.bar = Progress(*columns, console=console) if console.is_terminal and _is_first_rank() else None
 
     def __enter__(self) -> "StepProgress":
         if self.bar is not None:
@@ -73,8 +76,8 @@ class StepProgress:
         self.seconds += metrics["step_seconds"]
         left = timedelta(seconds=round(self.seconds / (step - self.first_step + 1) * (self.last_step - step)))
         shown = [name for name in _SHOWN_METRICS if name in metrics and (self.bar is None or name != "grad_norm")]
-        figures = "  ".join(f"{name} {metrics[name]:.4f}" for name in shown)
-        text = f"{figures}  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
+        values = "  ".join(f"{name} {metrics[name]:.4f}" for name in shown)
+        text = f"{values}  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
         if self.bar is None:
             log(f"step {step}/{self.last_step}  {text}")
         else:

@@ -7,8 +7,11 @@ import sys
 import time
 from pathlib import Path
 
+from lora_bridge.distributed import launch_rank
+
 
 def report_error(message: str) -> None:
+    """Prints `message`, unless another of torchrun's workers has printed the same."""
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE", "")
     # torchrun gives each worker .../attempt_N/LOCAL_RANK/error.json. The attempt's folder is new and is shared.
     if not Path(error_file).match("attempt_*/*/error.json"):
@@ -22,8 +25,8 @@ def report_error(message: str) -> None:
 
 
 def _print(message: str) -> None:
-    rank = os.environ.get("RANK", "0")
-    sys.stderr.write(f"error{'' if rank == '0' else f' (rank {rank})'}: {message}\n")
+    rank = launch_rank()
+    sys.stderr.write(f"error{'' if rank == 0 else f' (rank {rank})'}: {message}\n")
     sys.stderr.flush()
 
 
@@ -39,7 +42,7 @@ def _print_once(message: str, record: Path) -> None:
 
 
 def _leave_for_torchrun(message: str, error_file: Path) -> None:
-    """torchrun follows any failure with a long report. This puts the message at its end, where the user looks."""
+    """Puts the message at the end of the long report that torchrun prints after a failure, where the user looks."""
     details = {"py_callstack": message, "timestamp": str(int(time.time()))}
     # torchrun may end this worker at any moment, and fails on a file that is half written.
     partial = error_file.with_suffix(".partial")

@@ -1,10 +1,10 @@
 """`lora-bridge train`, which scripts/train_lora.py also runs."""
 
 import argparse
-import os
 
+from lora_bridge.distributed import launch_rank
 from lora_bridge.recipe import dump_recipe, load_recipe
-from lora_bridge.tasks.grpo.checks import check_grpo_settings
+from lora_bridge.tasks import check_task_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,11 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     if arguments.show:
-        check_grpo_settings(recipe)
-        if os.environ.get("RANK", "0") == "0":
+        check_task_settings(recipe)
+        if launch_rank() == 0:
             print(dump_recipe(recipe), end="")
         return 0
 
-    from lora_bridge.trainer.run import run_recipe
+    from lora_bridge.trainer.run import check_settings, run_recipe
 
-    return run_recipe(recipe, rehearse=arguments.rehearse)
+    if not arguments.rehearse:
+        return run_recipe(recipe)
+    check_settings(recipe)
+
+    from lora_bridge.rehearsal.rehearse import rehearse_recipe
+
+    return rehearse_recipe(recipe)

@@ -1,42 +1,57 @@
-"""What the training loop asks of an engine.
+"""The values that go into an engine and come out of it. `engines/base.py` has the engine's methods."""
 
-Every rank calls every method with the same arguments and gets the same result. The engine decides which rank works on
-which sample.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.data.sample import Sample
+from lora_bridge.errors import UserError
 
-# (index of a sample, log-probabilities of its supervised tokens) -> that sample's term of the step's loss.
-# The terms are summed as they are: a task divides by counts over the whole step, so no split of it changes the result.
-SampleLoss = Callable[[int, Tensor], Tensor]
-# Adds the adapters to a model that has its base weights.
-Injector = Callable[[list[nn.Module]], None]
+# The adapter that a recipe describes, and that every call acts on unless it names another.
+DEFAULT_ADAPTER = "default"
+
+# What one term of a loss is about: a sample, or a group of samples that stays in one micro-batch.
+LossItem = Sample | Sequence[Sample]
+Metrics = Mapping[str, Tensor | float]
+# Takes an item's index and the log-probabilities of its supervised tokens: a tensor for a sample, and a list of tensors
+# for a group. Returns the item's term of the loss, alone or with metrics. Terms and metrics are summed over the items,
+# so a loss divides by counts over the whole step, and no split into micro-batches or ranks changes the result.
+Loss = Callable[[int, Any], Tensor | tuple[Tensor, Metrics]]
 
 
 @dataclass(frozen=True)
 class TokenScores:
-    """One sample's supervised tokens, in fp32 on the CPU. `entropy` is zero unless it was asked for."""
+    """The scores of one sample's supervised tokens, in fp32 on the CPU. `entropy` is zero unless it was asked for."""
 
     logprobs: Tensor
     entropy: Tensor
 
 
 @dataclass(frozen=True)
+class LossResult:
+    """The loss and its metrics, each summed over the items, and the scores of every sample, with groups flattened."""
+
+    loss: float
+    metrics: dict[str, float]
+    scores: list[TokenScores]
+
+
+@dataclass(frozen=True)
 class Scoring:
+    """How logits become scores: the temperature that divides them, and whether to compute entropies too."""
+
     temperature: float = 1.0
     entropy: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
+    """The settings that both engines take. They hold for every adapter."""
+
     micro_batch_size: int = 1
     recompute: bool | Literal["selective"] = False
     betas: tuple[float, float] = (0.9, 0.999)
@@ -44,15 +59,19 @@ class EngineSettings:
     weight_decay: float = 0.0
     max_grad_norm: float | None = 1.0
     b_lr_ratio: float = 1.0
+    sampling_batch_size: int = 256
+    cuda_graphs: bool = True
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where a base model comes from, and the form in which to load it."""
+
     path: str
     dtype: torch.dtype
     revision: str | None = None
     trust_remote_code: bool = False
-    keep_packed: bool = True  # MXFP4 experts, on the transformers engine
+    keep_packed: bool = True  # Whether a transformers model keeps MXFP4 experts in that form.
 
     @property
     def hub_options(self) -> dict[str, Any]:
@@ -68,28 +87,17 @@ class OptimizerState:
     num_updates: int
 
 
-def clip_ratio(norm: float, limit: float | None) -> float:
-    """What to multiply the gradients by, as torch's `clip_grad_norm_` has it."""
-    return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))
+def samples_of(item: LossItem) -> Sequence[Sample]:
+    return [item] if isinstance(item, Sample) else item
 
 
-class Engine(Protocol):
-    chunks: list[nn.Module]
-
-    def score(self, samples: Sequence[Sample], scoring: Scoring = ...) -> list[TokenScores]:
-        """A forward pass with no gradients and no dropout."""
-
-    def accumulate(self, samples: Sequence[Sample], loss: SampleLoss, scoring: Scoring = ...) -> list[TokenScores]:
-        """Sets the gradients to those of the summed loss terms. `samples` is not empty."""
-
-    def step(self, lr: float) -> float:
-        """Clips and applies the gradients, and returns their norm before clipping. If that is not finite, no change."""
-
-    def weights(self) -> AdapterWeights: ...
-
-    def load_weights(self, weights: AdapterWeights) -> None:
-        """`weights` has the shapes that `weights()` gives."""
-
-    def optimizer_state(self) -> OptimizerState: ...
-
-    def load_optimizer_state(self, state: OptimizerState) -> None: ...
+def call_loss(loss: Loss, index: int, item: LossItem, logprobs: Sequence[Tensor]) -> tuple[Tensor, Metrics]:
+    """Returns one item's term of the loss and its metrics, given the log-probabilities of each of its samples."""
+    result = loss(index, logprobs[0] if isinstance(item, Sample) else list(logprobs))
+    term, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(term, Tensor) or term.numel() != 1:
+        found = f"a tensor of shape {list(term.shape)}" if isinstance(term, Tensor) else f"a {type(term).__name__}"
+        raise UserError(f"A loss must return a tensor with one value, such as -logprobs.sum(). It returned {found}.")
+    if not isinstance(metrics, Mapping) or any(isinstance(x, Tensor) and x.numel() != 1 for x in metrics.values()):
+        raise UserError("The metrics that a loss returns must be a dict with one number for each name.")
+    return term.reshape(()), metrics

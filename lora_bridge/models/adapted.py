@@ -10,7 +10,7 @@ from lora_bridge.adapters.transfer import assign_weights, collect_weights
 from lora_bridge.adapters.weights import AdapterWeights, Factors
 from lora_bridge.distributed import gather_objects
 from lora_bridge.errors import UserError
-from lora_bridge.models.sites import ModelSites, attach_adapters
+from lora_bridge.models.sites import AdapterInit, ModelSites, attach_adapters
 from lora_bridge.spec import Backend, FactorPlan
 
 Model = nn.Module | Sequence[nn.Module]
@@ -61,8 +61,7 @@ def set_weights(model: Model, sites: ModelSites, weights: AdapterWeights, backen
     """Makes the model compute `weights`, adding adapters of their shape if it has none."""
     plans = plans_of(model)
     if not plans:
-        plans = {name: factors.plan for name, factors in weights.items()}
-        attach_adapters(sites, plans, lambda projection: weights[projection.name], backend)
+        attach_adapters(sites, AdapterInit.from_weights(weights, backend))
         return
     if different := sorted(plans.keys() ^ weights.keys()):
         owner = "the model" if different[0] in plans else "the adapter"

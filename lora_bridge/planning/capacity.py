@@ -1,32 +1,29 @@
-"""Whether a run can fit this machine, judged before any weights are downloaded."""
+"""Judges whether a run can fit this machine, before any weights are downloaded."""
 
 import math
-import os
 import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
+from transformers import PretrainedConfig
 
-from lora_bridge.engines.huggingface.loading import build_skeleton, load_config
+from lora_bridge.distributed import local_launch_size
+from lora_bridge.engines.huggingface.loading import build_skeleton, load_config, loaded_bytes, parameter_counts
 from lora_bridge.engines.megatron.settings import MegatronSettings
-from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.errors import UserError
 from lora_bridge.models.adapted import find_sites
-from lora_bridge.models.huggingface.mxfp4 import is_mxfp4
 from lora_bridge.planning.known_models import known_config
-from lora_bridge.recipe.schema import ModelSection, Recipe
+from lora_bridge.planning.settings import model_source
+from lora_bridge.recipe.schema import Recipe
 from lora_bridge.spec import plan_adapters
-
-_MXFP4_BYTES = 17 / 32  # a value's share of a block and its scale
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes per process. Activations, and a sampler's cache, come on top."""
+    """The bytes that one process holds throughout a run. Activations, and a sampler's cache, come on top."""
 
     weights: float
     adapter_state: float
@@ -35,33 +32,34 @@ class Footprint:
         return f"{self.weights / 1e9:.1f} GB for weights and {self.adapter_state / 1e9:.1f} GB for adapter state"
 
 
-def model_source(model: ModelSection) -> ModelSource:
-    return ModelSource(
-        model.path, getattr(torch, model.dtype), model.revision, model.trust_remote_code, model.keep_packed
-    )
-
-
-def model_config(recipe: Recipe) -> Any:
-    """Enough of the config to size the model. Those of the shipped recipes need no network."""
+def model_config(recipe: Recipe) -> PretrainedConfig:
+    """Returns enough of the model's config to size it. Those of the shipped recipes need no network."""
     known = None if recipe.model.revision or Path(recipe.model.path).exists() else known_config(recipe.model.path)
     return known or load_config(model_source(recipe.model))
 
 
-def footprint(recipe: Recipe, config: Any, megatron: MegatronSettings | None, world_size: int) -> Footprint:
-    """Supposes that the layers divide evenly. `megatron` is None on the transformers engine."""
+def footprint(
+    recipe: Recipe,
+    config: PretrainedConfig,
+    megatron: MegatronSettings | None,
+    world_size: int,
+    rollout_backend: str | None = None,
+) -> Footprint:
+    """Estimates what one process holds, supposing that the layers divide evenly.
+
+    `megatron` is None on the transformers engine. `rollout_backend` is where the task's steps sample, if they do.
+    """
     layout = megatron or MegatronSettings(distributed_optimizer=False)
-    skeleton = build_skeleton(config, model_source(recipe.model))
-    dense_parts, expert_parts = layout.tp * layout.pp, layout.etp * layout.ep * layout.pp
-    itemsize = getattr(torch, recipe.model.dtype).itemsize
-    experts = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.dim() == 3)
-    dense = sum(parameter.numel() for parameter in skeleton.parameters()) - experts
-    whole_copy = dense * itemsize + experts * (
-        _MXFP4_BYTES if is_mxfp4(config) and recipe.model.keep_packed else itemsize
-    )
-    weights = whole_copy
+    source = model_source(recipe.model)
+    skeleton = build_skeleton(config, source)
+    dense_parts = layout.tp * layout.pp
+    expert_parts = layout.etp * layout.ep * layout.pp
+    weights = 0.0
     if megatron is not None:
-        has_sampler = recipe.task == "grpo" and recipe.rollout.backend == "local"
-        weights = (dense / dense_parts + experts / expert_parts) * itemsize + has_sampler * whole_copy
+        dense, experts = parameter_counts(skeleton)
+        weights += (dense / dense_parts + experts / expert_parts) * source.dtype.itemsize
+    if megatron is None or rollout_backend == "local":  # The Megatron engine samples from a transformers copy.
+        weights += loaded_bytes(skeleton, source)
 
     projections = find_sites(skeleton).projections
     plans = {} if recipe.lora.init_from else plan_adapters(recipe.lora_spec(), projections)
@@ -82,18 +80,21 @@ def require_gpu(recipe: Recipe, layout: MegatronSettings) -> None:
         raise UserError(f"This recipe needs a GPU (train.require_gpu), and there is none. {_rehearsal_advice(layout)}")
 
 
-def check_capacity(recipe: Recipe, config: Any, megatron: MegatronSettings | None, world_size: int) -> None:
-    needed, local_processes = footprint(recipe, config, megatron, world_size), int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+def check_capacity(needed: Footprint, layout: MegatronSettings) -> None:
+    """Refuses a run whose weights and adapter state alone are more than a GPU, or a process's share of RAM, holds."""
+    local_processes = local_launch_size()
     if torch.cuda.is_available():
         if local_processes > (count := torch.cuda.device_count()):
             raise UserError(f"{local_processes} processes were started for {count} GPUs. Start one for each GPU.")
-        place, available = "GPU", torch.cuda.get_device_properties(0).total_memory
+        place = "GPU"
+        available = torch.cuda.get_device_properties(0).total_memory
     elif torch.accelerator.is_available():
         return
     else:
-        place, available = "process", psutil.virtual_memory().total / local_processes
+        place = "process"
+        available = psutil.virtual_memory().total / local_processes
     if needed.weights + needed.adapter_state > available:
-        advice = _rehearsal_advice(megatron or MegatronSettings())
+        advice = _rehearsal_advice(layout)
         raise UserError(
             f"This run needs {needed} per {place}, and this machine has {available / 1e9:.1f} GB. Spread it over "
             f"more GPUs with parallel.ep, tp or pp, or lower lora.rank. {advice}"

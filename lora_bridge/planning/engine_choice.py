@@ -1,45 +1,34 @@
-"""Which engine a recipe runs on, and the joining of its processes."""
+"""Chooses the engine that a recipe runs on, and refuses one that cannot work on this machine."""
 
-import logging
-import os
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
-from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
+from transformers import PretrainedConfig
 
 from lora_bridge.console import log
-from lora_bridge.cpu_runtime import enable_cpu_runtime
 from lora_bridge.cpu_runtime.location import INSTALL_COMMAND
-from lora_bridge.engines.huggingface.engine import process_state
+from lora_bridge.distributed import launch_size
 from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape, check_layout
+from lora_bridge.engines.processes import EngineName, join_processes  # noqa: F401
 from lora_bridge.errors import UserError
-from lora_bridge.planning.capacity import check_capacity, model_config, require_gpu
+from lora_bridge.families import all_families, family_of
+from lora_bridge.planning.capacity import check_capacity, footprint, model_config, require_gpu
+from lora_bridge.planning.settings import megatron_settings
 from lora_bridge.recipe.schema import Recipe
 
-EngineName = Literal["transformers", "megatron"]
-
-_MEGATRON_FAMILIES = ("gpt_oss", "llama", "qwen2", "qwen3", "qwen3_moe")
 _NO_FUSED_SINKS = "Transformer Engine fuses attention with sinks over packed sequences only from cuDNN 9.18"
 
 
-def megatron_settings(recipe: Recipe) -> MegatronSettings:
-    return MegatronSettings(**recipe.parallel.model_dump(), **recipe.megatron.model_dump())
+def choose_engine(recipe: Recipe, *, rehearse: bool, rollout_backend: str | None = None) -> EngineName:
+    """Returns and logs the engine for `recipe`. It refuses one that cannot work here, before any weights download.
 
-
-def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
-def choose_engine(recipe: Recipe, *, rehearse: bool) -> EngineName:
-    """Says which engine runs the recipe. Refuses one that cannot work here, before any weights are downloaded."""
+    `rollout_backend` is where the task's steps sample, or None if they do not.
+    """
+    megatron = megatron_settings(recipe)
     if not rehearse:
-        require_gpu(recipe, megatron_settings(recipe))
-    config, megatron = model_config(recipe), megatron_settings(recipe)
+        require_gpu(recipe, megatron)
+    config = model_config(recipe)
     name, reason = _pick(recipe, config, megatron, rehearse)
     if name == "megatron":
         _check_megatron(config, megatron)
@@ -49,50 +38,25 @@ def choose_engine(recipe: Recipe, *, rehearse: bool) -> EngineName:
         raise UserError(
             f"engine=transformers has only data parallelism. For {megatron.describe()} use engine=megatron."
         )
+    size = launch_size()
     if not rehearse:
-        check_capacity(recipe, config, megatron if name == "megatron" else None, world_size())
-    log(f"Engine: {name} ({reason}), {megatron.describe()}, {world_size()} process{'es' * (world_size() > 1)}.")
+        needed = footprint(recipe, config, megatron if name == "megatron" else None, size, rollout_backend)
+        check_capacity(needed, megatron)
+    log(f"Engine: {name} ({reason}), {megatron.describe()}, {size} process{'es' * (size > 1)}.")
     return name
 
 
-@contextmanager
-def join_processes(engine: EngineName) -> Iterator[None]:
-    if engine == "megatron":
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron orders its overlapped collectives by this
-        _quieten_megatron()
-    device = process_state().device
-    if engine == "megatron":
-        if device.type == "cpu":
-            enable_cpu_runtime()
-        if not dist.is_initialized():  # Megatron wants a process group even for one process
-            dist.init_process_group(
-                dist.get_default_backend_for_device(device), store=dist.HashStore(), rank=0, world_size=1
-            )
-    yield
-    if dist.is_initialized():
-        dist.barrier(device_ids=None if device.type == "cpu" else [torch.accelerator.current_device_index()])
-        dist.destroy_process_group()
-
-
-def _quieten_megatron() -> None:
-    """Every rank would print pages of set-up notes, and deprecations that only Megatron's developers can act on."""
-    warnings.filterwarnings(
-        "ignore", message="(?is).*(deprecated|experimental)", module=r"megatron\.|torch\.distributed"
-    )
-    logging.getLogger("megatron").setLevel(logging.WARNING)
-    noisy = ("megatron.core.models.gpt.gpt_model", "megatron.core.distributed.distributed_data_parallel")
-    for name in (*noisy, "torch.utils.cpp_extension"):
-        logging.getLogger(name).addFilter(lambda record: record.levelno > logging.WARNING)
-
-
-def _pick(recipe: Recipe, config: Any, megatron: MegatronSettings, rehearse: bool) -> tuple[EngineName, str]:
+def _pick(
+    recipe: Recipe, config: PretrainedConfig, megatron: MegatronSettings, rehearse: bool
+) -> tuple[EngineName, str]:
+    """Returns the engine, and the reason to show for it."""
     if recipe.engine != "auto":
         return recipe.engine, "as the recipe says"
     if megatron.is_model_parallel or megatron.provider:
         return "megatron", "the layout needs it" if megatron.is_model_parallel else "megatron.provider is set"
     if not _has_bridge():
         return "transformers", "Megatron-Bridge is not installed"
-    if config.model_type not in _MEGATRON_FAMILIES:
+    if not family_of(config).trains_on_megatron:
         return "transformers", f"the Megatron engine has no {config.model_type}"
     if rehearse:
         return "megatron", "it is installed"
@@ -105,13 +69,14 @@ def _pick(recipe: Recipe, config: Any, megatron: MegatronSettings, rehearse: boo
     return "megatron", "it is installed, and there is a GPU"
 
 
-def _check_megatron(config: Any, megatron: MegatronSettings) -> None:
-    if config.model_type not in _MEGATRON_FAMILIES:
+def _check_megatron(config: PretrainedConfig, megatron: MegatronSettings) -> None:
+    if not family_of(config).trains_on_megatron:
+        names = [name for name, family in all_families().items() if family.trains_on_megatron]
         raise UserError(
-            f"The Megatron engine trains {', '.join(_MEGATRON_FAMILIES)}, not {config.model_type}. "
+            f"The Megatron engine trains {', '.join(names)}, not {config.model_type}. "
             "Use engine=transformers, with no parallel sizes."
         )
-    check_layout(megatron, ModelShape.from_config(config), world_size(), old_core=_is_old_core())
+    check_layout(megatron, ModelShape.from_config(config), launch_size(), old_core=_is_old_core())
     if not _has_bridge():
         raise UserError(
             "The Megatron engine needs Megatron-Bridge, on Python 3.12 or later. On a GPU machine install the "
@@ -119,7 +84,7 @@ def _check_megatron(config: Any, megatron: MegatronSettings) -> None:
         )
 
 
-def _check_sinks(config: Any, megatron: MegatronSettings) -> None:
+def _check_sinks(config: PretrainedConfig, megatron: MegatronSettings) -> None:
     if not _lacks_fused_sinks(config):
         return
     if megatron.cp > 1:
@@ -127,9 +92,9 @@ def _check_sinks(config: Any, megatron: MegatronSettings) -> None:
     log(f"Warning: {_NO_FUSED_SINKS}. Here it will run unfused, and its memory grows with the square of the length.")
 
 
-def _lacks_fused_sinks(config: Any) -> bool:
+def _lacks_fused_sinks(config: PretrainedConfig) -> bool:
     is_nvidia = torch.version.cuda is not None and torch.cuda.is_available()
-    return is_nvidia and ModelShape.from_config(config).has_sinks and (torch.backends.cudnn.version() or 0) < 91800
+    return is_nvidia and family_of(config).has_attention_sinks and (torch.backends.cudnn.version() or 0) < 91800
 
 
 def _has_bridge() -> bool:

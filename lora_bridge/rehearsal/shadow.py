@@ -1,56 +1,116 @@
-"""An engine whose every training call is repeated on a one-process oracle, and compared."""
+"""Wraps an engine, repeats each of its four verbs on the oracle, and keeps the largest differences."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lora_bridge.adapters.layout import FACTORS
+from lora_bridge.adapters.layout import FACTORS, Factor
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.data.sample import Sample
-from lora_bridge.engines.protocol import Engine, SampleLoss, Scoring, TokenScores
+from lora_bridge.engines.base import PLAIN_SCORING, Engine
+from lora_bridge.engines.protocol import DEFAULT_ADAPTER, Loss, LossItem, LossResult, Scoring, TokenScores, samples_of
+from lora_bridge.rehearsal.oracle import Oracle
+from lora_bridge.sampling.protocol import Completion, Decoding, Request, as_sample
 
-_PLAIN = Scoring()
+# One tensor for each factor of each projection.
+_PerFactor = dict[tuple[str, Factor], Tensor]
 
 
 class ShadowedEngine:
-    """`errors` holds the largest relative difference so far in each figure."""
+    """Stands where a task expects an engine. `errors` holds the largest relative difference so far in each quantity.
 
-    def __init__(self, engine: Engine, oracle: Engine) -> None:
-        self.engine, self.oracle = engine, oracle
-        self.errors = {"losses": 0.0, "gradient norms": 0.0, "gradients": 0.0}
+    The oracle takes the engine's weights at every call and never updates its own. Adam turns the rounding noise in a
+    tiny gradient into a whole step, so two sets of weights would drift apart.
+    """
+
+    def __init__(self, engine: Engine, oracle: Oracle) -> None:
+        self.engine = engine
+        self.oracle = oracle
+        self.errors = dict.fromkeys(("losses", "gradient norms", "gradients", "sampled log-probabilities"), 0.0)
+        self._gradients: defaultdict[str, _PerFactor] = defaultdict(dict)
+        self._first_moments: defaultdict[str, _PerFactor] = defaultdict(dict)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.engine, name)
 
-    def start_from_random_b(self) -> AdapterWeights:
-        """With B at zero, A gets no gradient, and a fault in it would pass."""
-        weights, generator = self.oracle.weights(), torch.Generator().manual_seed(0)
-        for factors in weights.values():
-            factors.b.normal_(std=0.1 / (factors.plan.scale * factors.plan.rank**0.5), generator=generator)
-        self.engine.load_weights(weights)
-        self.oracle.load_weights(weights)
-        return weights
-
-    def accumulate(self, samples: Sequence[Sample], loss: SampleLoss, scoring: Scoring = _PLAIN) -> list[TokenScores]:
-        expected, scores = (engine.accumulate(samples, loss, scoring) for engine in (self.oracle, self.engine))
-        # Token by token: a step's loss is a function of these, and in GRPO is itself near zero.
-        self._compare("losses", *(torch.cat([score.logprobs for score in each]) for each in (scores, expected)))
+    def forward(
+        self, samples: Sequence[Sample], scoring: Scoring = PLAIN_SCORING, *, adapter: str | None = DEFAULT_ADAPTER
+    ) -> list[TokenScores]:
+        scores = self.engine.forward(samples, scoring, adapter=adapter)
+        if samples:
+            weights = self._weights(adapter)
+            self._compare_scores(scores, [self.oracle.logprobs(s, weights, scoring.temperature) for s in samples])
         return scores
 
-    def step(self, lr: float) -> float:
-        norm = self.engine.step(lr)
-        self._compare("gradient norms", torch.tensor(norm), torch.tensor(self.oracle.step(lr)))
-        # AdamW's first moment is a weighted sum of the gradients that the optimizer really consumed.
-        ours, expected = (engine.optimizer_state().first_moments for engine in (self.engine, self.oracle))
-        for name, factors in expected.items():
-            for factor in FACTORS:
-                self._compare("gradients", ours[name].factor(factor), factors.factor(factor))
-        # Adam turns the rounding noise in a tiny gradient into a whole step, so the two would drift apart.
-        self.oracle.load_weights(self.engine.weights())
+    def forward_backward(
+        self, items: Sequence[LossItem], loss: Loss, scoring: Scoring = PLAIN_SCORING, *, adapter: str = DEFAULT_ADAPTER
+    ) -> LossResult:
+        result = self.engine.forward_backward(items, loss, scoring, adapter=adapter)
+        weights = {
+            name: replace(factors, a=factors.a.requires_grad_(), b=factors.b.requires_grad_())
+            for name, factors in self._weights(adapter).items()
+        }
+        expected = []
+        for index, item in enumerate(items):
+            logprobs = [self.oracle.logprobs(sample, weights, scoring.temperature) for sample in samples_of(item)]
+            term = loss(index, logprobs[0] if isinstance(item, Sample) else logprobs)
+            (term[0] if isinstance(term, tuple) else term).backward()
+            expected += [values.detach() for values in logprobs]
+        self._compare_scores(result.scores, expected)
+        pending = self._gradients[adapter]
+        for key, factor in _per_factor(weights).items():
+            gradient = torch.zeros_like(factor) if factor.grad is None else factor.grad
+            pending[key] = pending.get(key, 0) + gradient
+        return result
+
+    def optim_step(self, lr: float, *, adapter: str = DEFAULT_ADAPTER) -> float:
+        norm = self.engine.optim_step(lr, adapter=adapter)
+        gradients = self._gradients.pop(adapter)
+        expected_norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm()
+        self._compare("gradient norms", torch.tensor(norm), expected_norm)
+
+        # AdamW's first moment is a weighted sum of the clipped gradients that the optimizer really consumed.
+        limit = self.engine.settings.max_grad_norm
+        clip_ratio = 1.0 if limit is None else min(1.0, limit / (float(expected_norm) + 1e-6))
+        beta = self.engine.settings.betas[0]
+        expected = self._first_moments[adapter]
+        for key, moment in _per_factor(self.engine.optimizer_state(adapter).first_moments).items():
+            expected[key] = beta * expected.get(key, 0) + (1 - beta) * clip_ratio * gradients[key]
+            self._compare("gradients", moment, expected[key])
         return norm
 
-    def _compare(self, figure: str, actual: Tensor, expected: Tensor) -> None:
+    def sample(
+        self, requests: Sequence[Request], decoding: Decoding, *, adapter: str | None = DEFAULT_ADAPTER
+    ) -> list[list[Completion]]:
+        groups = self.engine.sample(requests, decoding, adapter=adapter)
+        weights = self._weights(adapter)
+        for request, group in zip(requests, groups, strict=True):
+            for completion in group:
+                # Without its routes, so that the oracle also checks the sampler's choice of experts.
+                sample = replace(as_sample(request.token_ids, completion), routes=None)
+                sampled = torch.from_numpy(completion.logprobs)
+                expected = self.oracle.logprobs(sample, weights, decoding.temperature or 1.0)
+                self._compare("sampled log-probabilities", sampled, expected)
+                if decoding.temperature == 0:  # Each token must also be the likeliest.
+                    likeliest = self.oracle.distributions(sample, weights, 1.0).amax(1)
+                    self._compare("sampled log-probabilities", sampled, likeliest)
+        return groups
+
+    def _weights(self, adapter: str | None) -> AdapterWeights:
+        return {} if adapter is None else self.engine.weights(adapter)
+
+    def _compare_scores(self, scores: Sequence[TokenScores], expected: list[Tensor]) -> None:
+        # Token by token: a step's loss is a function of these, and in GRPO is itself near zero.
+        self._compare("losses", torch.cat([score.logprobs for score in scores]), torch.cat(expected))
+
+    def _compare(self, quantity: str, actual: Tensor, expected: Tensor) -> None:
         error = (actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)
-        self.errors[figure] = max(self.errors[figure], float(error.nan_to_num(nan=torch.inf)))
+        self.errors[quantity] = max(self.errors[quantity], float(error.nan_to_num(nan=torch.inf)))
+
+
+def _per_factor(weights: AdapterWeights) -> _PerFactor:
+    return {(name, factor): factors.factor(factor) for name, factors in weights.items() for factor in FACTORS}

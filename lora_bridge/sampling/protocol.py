@@ -1,13 +1,12 @@
-"""What training asks of a sampler. Every rank makes the same calls and gets the same result."""
+"""The requests that a sampler takes and the completions that it returns, in this process or on a server."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lora_bridge.adapters.weights import AdapterWeights
+from lora_bridge.data.sample import Sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +19,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Decoding:
-    """Temperature 0 takes the likeliest token. There is no top-k or top-p: it would not be the policy that trains."""
+    """How to draw tokens and when to stop. Temperature 0 takes the likeliest token.
+
+    There is no top-k or top-p, since the samples would then not come from the policy that trains.
+    """
 
     max_new_tokens: int
     stop_token_ids: frozenset[int]
@@ -30,8 +32,9 @@ class Decoding:
 
 @dataclass(frozen=True, eq=False)
 class Completion:
-    """`token_ids` end with the stop token unless `truncated`. `logprobs` are at the sampling temperature.
+    """The tokens sampled after one prompt, with their log-probabilities at the sampling temperature.
 
+    `token_ids` end with the stop token unless `truncated`.
     `routes` is [tokens, routers, top-k]: the experts of the prompt's and the completion's tokens, less the last.
     """
 
@@ -41,10 +44,7 @@ class Completion:
     routes: NDArray[np.int16] | None = None
 
 
-class Sampler(Protocol):
-    def update(self, weights: Callable[[], AdapterWeights]) -> None:
-        """The adapter has changed. A sampler that keeps a copy of it calls `weights`, on every rank."""
-
-    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]: ...
-
-    def close(self) -> None: ...
+def as_sample(prompt_ids: NDArray[np.integer], completion: Completion) -> Sample:
+    """Joins a prompt and its completion into a sample in which exactly the sampled tokens are supervised."""
+    token_ids = np.concatenate([prompt_ids, completion.token_ids])
+    return Sample(token_ids, np.arange(len(token_ids)) >= len(prompt_ids), completion.routes)

@@ -1,29 +1,82 @@
-"""From a recipe to a finished run. The checks that need no heavy import come first."""
+"""The start of a training run: the checks that need no heavy import, then the choice of engine, then the run."""
 
-import os
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from lora_bridge.data.check import check_data
+from lora_bridge.distributed import World, launch_rank
 from lora_bridge.recipe.schema import Recipe
-from lora_bridge.run_dir.metrics import check_trackers
+from lora_bridge.run_dir.folder import ADAPTER_FOLDER
+from lora_bridge.run_dir.metrics import check_trackers, read_metrics
 from lora_bridge.run_dir.resume import check_output_dir
-from lora_bridge.tasks.grpo.checks import check_grpo_settings
+from lora_bridge.tasks import check_task_settings, task_of
+from lora_bridge.trainer.overrides import load_with_overrides
+
+if TYPE_CHECKING:
+    from lora_bridge.engines.processes import EngineName
 
 
-def run_recipe(recipe: Recipe, *, rehearse: bool = False) -> int:
-    """Returns the exit status."""
-    check_grpo_settings(recipe)
-    check_trackers(recipe.log)
-    if rehearse:
-        from lora_bridge.rehearsal.rehearse import rehearse_recipe
+@dataclass(frozen=True)
+class TrainResult:
+    """What `train` returns. `metrics` has the lines of metrics.jsonl, one for each step, those of earlier starts too.
 
-        return rehearse_recipe(recipe)
-    check_data(recipe.data, recipe.task)
-    if os.environ.get("RANK", "0") == "0":
-        check_output_dir(recipe)
+    `adapter` is the folder of the trained adapter. It is None if a signal that the program handles stopped the run.
+    """
 
-    from lora_bridge.planning.engine_choice import choose_engine, join_processes
+    output_dir: Path
+    adapter: Path | None
+    metrics: list[dict[str, Any]]
+
+
+def train(recipe: str | PathLike[str], overrides: Mapping[str, Any] | None = None) -> TrainResult:
+    """Does what `lora-bridge train` does: trains a shipped recipe or a YAML file, or resumes its run.
+
+    `overrides` maps dotted keys to values, such as {"train.steps": 10}. Under torchrun, every rank must call it.
+    A mistake raises UserError. After Ctrl-C or SIGTERM it saves a checkpoint, and then lets the signal take effect.
+    """
+    resolved = load_with_overrides(recipe, overrides)
+    engine_name = _check_and_choose_engine(resolved)
+
+    from lora_bridge.engines.processes import join_until_exit
     from lora_bridge.trainer.session import run_training
 
-    engine_name = choose_engine(recipe, rehearse=False)
+    join_until_exit(engine_name)
+    status = run_training(resolved, engine_name)
+    if status:
+        signal.raise_signal(status - 128)
+    folder = Path(resolved.output_dir)
+    metrics = World.current().on_first(lambda: read_metrics(folder))
+    return TrainResult(folder, None if status else folder / ADAPTER_FOLDER, metrics)
+
+
+def run_recipe(recipe: Recipe) -> int:
+    """Trains `recipe` as a whole program, and returns its exit status."""
+    engine_name = _check_and_choose_engine(recipe)
+
+    from lora_bridge.engines.processes import join_processes
+    from lora_bridge.trainer.session import run_training
+
     with join_processes(engine_name):
         return run_training(recipe, engine_name)
+
+
+def check_settings(recipe: Recipe) -> None:
+    """Refuses settings that contradict each other, or that need a package that is not installed."""
+    check_task_settings(recipe)
+    check_trackers(recipe.log)
+
+
+def _check_and_choose_engine(recipe: Recipe) -> "EngineName":
+    task = task_of(recipe)
+    check_settings(recipe)
+    check_data(recipe.data, task.row_type)
+    if launch_rank() == 0:
+        check_output_dir(recipe)
+
+    from lora_bridge.planning.engine_choice import choose_engine
+
+    return choose_engine(recipe, rehearse=False, rollout_backend=task.rollout_backend(recipe))

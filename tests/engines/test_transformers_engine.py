@@ -3,15 +3,15 @@ import pytest
 import torch
 
 from lora_bridge import LoraSpec, UserError, inject
-from lora_bridge.adapters.transfer import collect_weights
 from lora_bridge.data.sample import Sample
+from lora_bridge.distributed import ALONE
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.packing import pack_samples
 from lora_bridge.engines.protocol import EngineSettings
-from lora_bridge.models.adapted import adapters_of
 from lora_bridge.models.huggingface import activation, attention, dispatch
 from lora_bridge.models.huggingface.norms import use_fused_norms
 from tests.devices import DEVICES
+from tests.engines.tiny_engines import adapted, gradients
 from tests.launch import launch
 from tests.tiny_models import (
     VOCABULARY,
@@ -25,20 +25,13 @@ from tests.tiny_models import (
 )
 
 
-def make_engine(family="gpt_oss", device="cpu", dtype=torch.float32, dropout=0.0, alone=True, **settings):
-    def add_adapters(chunks):
-        randomise_b(inject(chunks[0], LoraSpec(rank=3, alpha=5, dropout=dropout)))
-
-    model = tiny_model(family).to(device, dtype)
-    return TransformersEngine(model, add_adapters, EngineSettings(eps=1e-5, **settings), alone=alone)
-
-
-def gradients(model):
-    return collect_weights(adapters_of(model), sharded=False, value_of=lambda p: p.grad)
+def make_engine(family="gpt_oss", device="cpu", dtype=torch.float32, dropout=0.0, world=ALONE, **settings):
+    model = adapted(tiny_model(family).to(device, dtype), LoraSpec(rank=3, alpha=5, dropout=dropout))
+    return TransformersEngine(model, EngineSettings(eps=1e-5, **settings), world)
 
 
 def run(engine, samples):
-    scores = engine.accumulate(samples, sft_loss(samples))
+    scores = engine.forward_backward(samples, sft_loss(samples)).scores
     return torch.cat([score.logprobs for score in scores]), gradients(engine.model)
 
 
@@ -100,7 +93,7 @@ def test_a_bfloat16_base_follows_fp32_and_keeps_updates_too_small_for_bfloat16(f
     base = {name: value.clone() for name, value in engine.model.state_dict().items() if "adapter" not in name}
     before = engine.weights()
     assert relative_error(run(engine, samples)[0], plain_run(family, samples)[0]) < 2e-2
-    engine.step(1e-6)
+    engine.optim_step(1e-6)
     name = "model.layers.0.self_attn.v_proj"
     assert (engine.weights()[name].a != before[name].a).float().mean() > 0.9
     assert all(torch.equal(engine.model.state_dict()[name], value) for name, value in base.items())
@@ -109,8 +102,8 @@ def test_a_bfloat16_base_follows_fp32_and_keeps_updates_too_small_for_bfloat16(f
 def test_a_gradient_that_is_not_finite_changes_nothing():
     engine, samples = make_engine(), ragged_samples(2)
     before = engine.weights()
-    engine.accumulate(samples, lambda _, logprobs: logprobs.sum() * torch.inf)
-    assert not np.isfinite(engine.step(1.0))
+    engine.forward_backward(samples, lambda _, logprobs: logprobs.sum() * torch.inf)
+    assert not np.isfinite(engine.optim_step(1.0))
     assert worst_error(engine.weights(), before) == 0
 
 
@@ -124,7 +117,7 @@ def test_a_model_whose_samples_leak_into_each_other_is_refused():
     model = tiny_model("llama")
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output.cumsum(1))
     with pytest.raises(UserError, match="when packed"):
-        TransformersEngine(model, lambda chunks: inject(chunks[0], LoraSpec()), EngineSettings(), alone=True)
+        TransformersEngine(model, EngineSettings())
 
 
 def test_no_logits_are_kept_for_backward():

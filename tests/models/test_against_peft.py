@@ -5,11 +5,11 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from lora_bridge import LoraSpec, UserError, inject, load_adapter, save_adapter
-from lora_bridge.adapters.transfer import collect_weights
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.protocol import EngineSettings
 from lora_bridge.formats.reading import read_adapter
 from lora_bridge.models.adapted import find_sites, get_weights, plans_of
+from tests.engines.tiny_engines import adapted, gradients
 from tests.tiny_models import (
     DENSE_FAMILIES,
     MOE_FAMILIES,
@@ -56,12 +56,10 @@ def test_peft_and_a_fresh_model_give_our_logits(family, spec, tmp_path):
 
 @pytest.mark.parametrize("family", MOE_FAMILIES + DENSE_FAMILIES)
 def test_three_steps_match_peft(family, tmp_path):
-    def start(chunks):
-        targets = ["all-linear", "router"] if family in MOE_FAMILIES else ["all-linear"]
-        randomise_b(inject(chunks[0], LoraSpec(rank=3, alpha=5, targets=targets)))
-
+    targets = ["all-linear", "router"] if family in MOE_FAMILIES else ["all-linear"]
+    model = adapted(tiny_model(family), LoraSpec(rank=3, alpha=5, targets=targets))
     settings = EngineSettings(micro_batch_size=4, weight_decay=0.1, eps=1e-5, max_grad_norm=0.1, b_lr_ratio=3)
-    engine = TransformersEngine(tiny_model(family), start, settings)
+    engine = TransformersEngine(model, settings)
     save_adapter(engine.model, tmp_path / "start")
     theirs = PeftModel.from_pretrained(tiny_model(family), tmp_path / "start", is_trainable=True).eval()
     trained = {name: p for name, p in theirs.named_parameters() if p.requires_grad}
@@ -80,13 +78,12 @@ def test_three_steps_match_peft(family, tmp_path):
         expected = -torch.cat([plain_logprobs(theirs, sample) for sample in samples]).mean()
         optimizer.zero_grad()
         expected.backward()
-        scores = engine.accumulate(samples, sft_loss(samples))
+        scores = engine.forward_backward(samples, sft_loss(samples)).scores
         assert -torch.cat([s.logprobs for s in scores]).mean().item() == pytest.approx(expected.item(), rel=1e-5)
-        gradients = collect_weights(engine.adapters, sharded=False, value_of=lambda p: p.grad)
-        assert worst_error(gradients, peft_values(lambda p: p.grad)) < 1e-4
+        assert worst_error(gradients(model), peft_values(lambda p: p.grad)) < 1e-4
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), 0.1).item()
         assert norm > 0.1
-        assert engine.step(1e-2) == pytest.approx(norm, rel=1e-5)
+        assert engine.optim_step(1e-2) == pytest.approx(norm, rel=1e-5)
         optimizer.step()
     assert worst_error(engine.weights(), peft_values(torch.detach)) < 1e-4
 

@@ -7,13 +7,13 @@ import torch
 from safetensors.torch import save_file
 
 from lora_bridge import LoraSpec, UserError, inject
-from lora_bridge.adapters.transfer import collect_weights
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.loading import load_model
 from lora_bridge.engines.protocol import EngineSettings, ModelSource
 from lora_bridge.ops import frozen
 from tests.devices import DEVICES
-from tests.tiny_models import ragged_samples, randomise_b, relative_error, sft_loss, tiny_model, worst_error
+from tests.engines.tiny_engines import adapted, gradients, joined
+from tests.tiny_models import ragged_samples, relative_error, sft_loss, tiny_model, worst_error
 
 
 def write_checkpoint(folder, without=None):
@@ -46,20 +46,15 @@ def test_packed_experts_train_as_the_dequantised_ones(dtype, device, tmp_path, m
     assert torch.equal(ours.unpack(slice(None), dtype), theirs.mT)
     assert sum(buffer.nbytes for buffer in ours.buffers()) < 0.3 * 2 * theirs.numel()
 
-    def add_adapters(chunks):
-        randomise_b(inject(chunks[0], LoraSpec(rank=3, alpha=5)))
-
-    engines = [
-        TransformersEngine(model, add_adapters, EngineSettings(eps=1e-5), alone=True) for model in (packed, plain)
-    ]
+    spec = LoraSpec(rank=3, alpha=5)
+    engines = [TransformersEngine(adapted(model, spec), EngineSettings(eps=1e-5)) for model in (packed, plain)]
     for step in range(3):
         samples = ragged_samples(4, seed=step)
-        scores = [torch.cat([s.logprobs for s in engine.accumulate(samples, sft_loss(samples))]) for engine in engines]
+        scores = [joined(engine.forward_backward(samples, sft_loss(samples)).scores) for engine in engines]
         assert relative_error(*scores) < 1e-6
-        gradients = [collect_weights(engine.adapters, sharded=False, value_of=lambda p: p.grad) for engine in engines]
-        assert worst_error(*gradients) < 1e-4
+        assert worst_error(gradients(packed), gradients(plain)) < 1e-4
         for engine in engines:
-            engine.step(1e-2)
+            engine.optim_step(1e-2)
 
 
 def test_backward_keeps_no_unpacked_weights(tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from lora_bridge.tasks.sft import SftTask
+from lora_bridge.tasks.sft.task import SftTask
 from tests.trainer.runs import Run, save_recipe
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from torch.multiprocessing import start_processes
 
 from lora_bridge.cpu_runtime import enable_cpu_runtime
-from lora_bridge.planning.engine_choice import join_processes
+from lora_bridge.engines.processes import join_processes
 from lora_bridge.trainer.session import run_training
 from tests.trainer.runs import Run, grpo_overrides
 

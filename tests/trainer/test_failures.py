@@ -17,7 +17,7 @@ import torch
 from lora_bridge.cli import main
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.errors import UserError
-from lora_bridge.tasks.sft import SftTask
+from lora_bridge.tasks.sft.task import SftTask
 from lora_bridge.trainer import signals
 from tests.launch import ROOT
 from tests.trainer.runs import Run, assert_identical
@@ -113,15 +113,15 @@ def test_two_runs_cannot_share_a_folder(run, uninterrupted, before_step):
 @pytest.fixture
 def poisoned_steps(monkeypatch):
     """The steps in this set get a gradient that is not a number."""
-    steps, train_step, accumulate = set(), SftTask.train_step, TransformersEngine.accumulate
+    steps, train_step, forward_backward = set(), SftTask.train_step, TransformersEngine.forward_backward
 
     def poisoned(engine, samples, loss):
-        return accumulate(engine, samples, lambda index, logprobs: loss(index, logprobs) * math.nan)
+        return forward_backward(engine, samples, lambda index, logprobs: loss(index, logprobs) * math.nan)
 
     def hooked(task, step, lr):
         with monkeypatch.context() as patch:
             if step in steps:
-                patch.setattr(TransformersEngine, "accumulate", poisoned)
+                patch.setattr(TransformersEngine, "forward_backward", poisoned)
             return train_step(task, step, lr)
 
     monkeypatch.setattr(SftTask, "train_step", hooked)

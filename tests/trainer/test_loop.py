@@ -18,7 +18,7 @@ from lora_bridge.data.order import batch_indices
 from lora_bridge.data.sft import load_sft_data
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import TrainSection
-from lora_bridge.trainer.schedule import learning_rate
+from lora_bridge.trainer.loop import learning_rate
 from tests.tiny_models import plain_logprobs
 from tests.trainer.runs import Run, assert_identical
 

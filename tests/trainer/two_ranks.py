@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+from lora_bridge import distributed
+from lora_bridge.engines.processes import join_processes
 from lora_bridge.errors import UserError
-from lora_bridge.planning.engine_choice import join_processes
-from lora_bridge.tasks.sft import SftTask
-from lora_bridge.trainer import ranks
+from lora_bridge.tasks.sft.task import SftTask
 from lora_bridge.trainer.session import run_training
 from tests.trainer.runs import Run
 
@@ -67,11 +67,11 @@ def main(recipe_file, root):
 
         # One rank fails while the other is elsewhere. It must give up waiting, and begin no save.
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ranks, "_FAILURE_PATIENCE", timedelta(seconds=3))
+            patch.setattr(distributed, "_FAILURE_TIMEOUT", timedelta(seconds=3))
             for failing_rank in (0, 1):
-                with closing(ranks.Ranks()) as everyone:
+                with closing(distributed.Coordinator(distributed.World.current())) as everyone:
                     if failing_rank == RANK:
-                        assert not everyone.all_arrive()
+                        assert not everyone.all_failed()
                     dist.barrier()
 
         status = train("signalled", at_step=3, action=signal_torchrun)

@@ -1,19 +1,19 @@
 """Loading a transformers model and readying it for packed training."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
+from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config, PretrainedConfig, PreTrainedModel
 
 from lora_bridge.adapters.precision import matmul_dtype
 from lora_bridge.engines.logprobs import OutputHead
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.errors import UserError
+from lora_bridge.families import family_of
 from lora_bridge.models.huggingface.attention import use_attention_patterns
 from lora_bridge.models.huggingface.experts import (
     expert_weights,
@@ -24,22 +24,22 @@ from lora_bridge.models.huggingface.experts import (
 from lora_bridge.models.huggingface.mxfp4 import is_mxfp4, load_packed_weights
 from lora_bridge.models.huggingface.norms import use_fused_norms
 
-_PACKABLE_LAYERS = {"full_attention", "sliding_attention", "attention"}
+_MXFP4_BYTES = 17 / 32  # for one value: its 4 bits, and its share of its block's scale
 
 
-def load_config(source: ModelSource) -> Any:
+def load_config(source: ModelSource) -> PretrainedConfig:
     try:
         return AutoConfig.from_pretrained(source.path, **source.hub_options)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read the config of model.path={source.path}: {error}") from None
 
 
-def load_skeleton(source: ModelSource) -> Any:
-    """The model on the meta device: its shapes, with no weights downloaded or allocated."""
+def load_skeleton(source: ModelSource) -> PreTrainedModel:
+    """Returns the model on the meta device: its shapes, with no weights downloaded or allocated."""
     return build_skeleton(load_config(source), source)
 
 
-def build_skeleton(config: Any, source: ModelSource) -> Any:
+def build_skeleton(config: PretrainedConfig, source: ModelSource) -> PreTrainedModel:
     try:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
@@ -47,7 +47,20 @@ def build_skeleton(config: Any, source: ModelSource) -> Any:
         raise UserError(f"model.path={source.path} is a {config.model_type}, not a causal language model.") from None
 
 
-def load_model(source: ModelSource, device: torch.device) -> Any:
+def parameter_counts(skeleton: PreTrainedModel) -> tuple[int, int]:
+    """Returns the number of parameters outside the expert stacks, and the number in them."""
+    experts = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.dim() == 3)
+    return sum(parameter.numel() for parameter in skeleton.parameters()) - experts, experts
+
+
+def loaded_bytes(skeleton: PreTrainedModel, source: ModelSource) -> float:
+    """Returns the size of the weights as `load_model` holds them, which counts packed experts as packed."""
+    dense, experts = parameter_counts(skeleton)
+    is_packed = is_mxfp4(skeleton.config) and source.keep_packed
+    return dense * source.dtype.itemsize + experts * (_MXFP4_BYTES if is_packed else source.dtype.itemsize)
+
+
+def load_model(source: ModelSource, device: torch.device) -> PreTrainedModel:
     config = load_config(source)
     try:
         if is_mxfp4(config) and source.keep_packed:
@@ -63,7 +76,7 @@ def load_model(source: ModelSource, device: torch.device) -> Any:
     return model
 
 
-def _load_packed(config: Any, source: ModelSource, device: torch.device) -> Any:
+def _load_packed(config: PretrainedConfig, source: ModelSource, device: torch.device) -> PreTrainedModel:
     folder = Path(source.path)
     if not folder.is_dir():
         folder = Path(snapshot_download(source.path, revision=source.revision, allow_patterns="model*.safetensors"))
@@ -73,9 +86,9 @@ def _load_packed(config: Any, source: ModelSource, device: torch.device) -> Any:
     return model.eval()
 
 
-def prepare_model(model: Any) -> None:
+def prepare_model(model: PreTrainedModel) -> None:
     """Switches to our attention, experts and norms, and to the dtype that this device multiplies well."""
-    kinds = set(getattr(model.config, "layer_types", None) or ()) - _PACKABLE_LAYERS
+    kinds = set(getattr(model.config, "layer_types", None) or ()) - set(family_of(model.config).packable_layer_types)
     if kinds or not model._supports_attention_backend:
         reason = f"has {', '.join(sorted(kinds))} layers" if kinds else "does not use transformers' attention interface"
         raise UserError(f"{type(model).__name__} {reason}, so its samples cannot be packed. Use `inject` in a trainer.")
@@ -85,15 +98,16 @@ def prepare_model(model: Any) -> None:
         if has_experts_interface(module) and experts_unsupported_reason(module) is None:
             use_grouped_experts(module)
             stacks.update(getattr(module, key) for key in expert_weights(module))
-    # Expert stacks are most of the model, and stay as they are: their product widens one expert at a time.
+    # Expert stacks are most of the model, and stay as they are: their grouped GEMM widens one expert at a time.
     for parameter in model.parameters():
         if parameter not in stacks and parameter.is_floating_point():
             parameter.data = parameter.data.to(matmul_dtype(parameter.device, parameter.dtype))
     use_fused_norms(model)
 
 
-def output_head(model: Any) -> OutputHead:
+def output_head(model: PreTrainedModel) -> OutputHead:
     linear: nn.Linear = model.get_output_embeddings()
-    config = model.config
-    multiplier = (getattr(config, "logit_scale", None) or 1.0) / getattr(config, "logits_scaling", 1.0)
-    return OutputHead(linear.weight, linear.bias, multiplier, getattr(config, "final_logit_softcapping", None))
+    family = family_of(model.config)
+    return OutputHead(
+        linear.weight, linear.bias, family.logit_multiplier(model.config), family.logit_softcap(model.config)
+    )

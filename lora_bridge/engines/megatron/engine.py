@@ -1,159 +1,150 @@
-"""Training a Megatron model with megatron-core's DDP, optimizer and pipeline schedules.
+"""The engine for Megatron models, on megatron-core's DDP, optimizer and pipeline schedules.
 
 Shapes: T this rank's tokens; H hidden; S supervised tokens of a micro-batch; L those among this rank's tokens.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed import finalize_model_grads
 from megatron.core.enums import ModelType
+from megatron.core.models.gpt import GPTModel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from lora_bridge.adapters.adapter import find_adapters
-from lora_bridge.adapters.transfer import assign_weights, collect_weights, local_values
-from lora_bridge.adapters.weights import AdapterWeights
+from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.data.sample import Sample
-from lora_bridge.engines.batching import ScoreBuffer, split_micro_batches
+from lora_bridge.distributed import World
+from lora_bridge.engines.base import Engine
+from lora_bridge.engines.batching import Batch, split_micro_batches
 from lora_bridge.engines.logprobs import OutputHead, token_logprobs
-from lora_bridge.engines.megatron.optimizer import FactorOptimizer
+from lora_bridge.engines.megatron.optimizer import MegatronOptimizer
 from lora_bridge.engines.megatron.packing import PackedBatch, pack_batch
 from lora_bridge.engines.megatron.replay import RouteReplay
+from lora_bridge.engines.megatron.sampling import SamplingCopy
 from lora_bridge.engines.megatron.settings import MegatronSettings
-from lora_bridge.engines.protocol import EngineSettings, Injector, OptimizerState, SampleLoss, Scoring, TokenScores
+from lora_bridge.engines.optimizer import AdapterOptimizer
+from lora_bridge.engines.protocol import EngineSettings, ModelSource, Scoring
+from lora_bridge.errors import UserError
+from lora_bridge.models.megatron.checkpointing import unwrapped
+from lora_bridge.sampling.protocol import Completion, Decoding, Request
 
-_PLAIN = Scoring()
 
+class MegatronEngine(Engine):
+    """Trains `chunks`, which are this rank's unwrapped models, built under Megatron's global parallel state.
 
-class MegatronEngine:
-    """`chunks` are this rank's unwrapped models, built under the global parallel state."""
+    It samples from a transformers copy of the model, which it loads from `source` when that is first needed.
+    """
 
     def __init__(
-        self, chunks: list[Any], inject: Injector, settings: EngineSettings, megatron: MegatronSettings
+        self,
+        chunks: list[GPTModel],
+        settings: EngineSettings,
+        megatron: MegatronSettings,
+        source: ModelSource | None = None,
     ) -> None:
-        self.settings, self.megatron, self.config = settings, megatron, chunks[0].config
-        self.device = next(parameter for chunk in chunks for parameter in chunk.parameters()).device
-        inject(chunks)
-        self.chunks: list[nn.Module] = chunks
-        self.adapters = find_adapters(chunks)
-        self.wrapped = [self._wrap(chunk.eval(), is_first=not index) for index, chunk in enumerate(chunks)]
-        self.optimizer = FactorOptimizer(self.wrapped, settings)
-        self.config.finalize_model_grads_func = finalize_model_grads
-        if megatron.overlap_grad_reduce:
-            no_syncs = [chunk.no_sync for chunk in self.wrapped]
-            self.config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
+        for chunk in chunks:
+            chunk.eval()
+            chunk.model_type = ModelType.encoder_or_decoder
+        super().__init__(chunks, settings, World.current())
+        self.megatron = megatron
+        self._chunks = chunks
+        self._config = chunks[0].config
+        self._config.finalize_model_grads_func = finalize_model_grads
+        self._tp_group = parallel_state.get_tensor_model_parallel_group()
+        self._copy = SamplingCopy(source, settings, self.device, self.world)
 
-    @torch.no_grad()
-    def score(self, samples: Sequence[Sample], scoring: Scoring = _PLAIN) -> list[TokenScores]:
-        return self._run(samples, None, scoring)
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        # Model-parallel regions draw from streams of their own, which torch's seed does not reach.
+        tensor_parallel.model_parallel_cuda_manual_seed(seed)
 
-    def accumulate(self, samples: Sequence[Sample], loss: SampleLoss, scoring: Scoring = _PLAIN) -> list[TokenScores]:
-        self.optimizer.zero_grad()
-        for chunk in self.wrapped:
-            chunk.zero_grad_buffer()
-            chunk.train()
-        try:
-            return self._run(samples, loss, scoring)
-        finally:
-            for chunk in self.wrapped:
-                chunk.eval()
+    def sampling_unsupported_reason(self) -> str | None:
+        return self._copy.unsupported_reason()
 
-    def step(self, lr: float) -> float:
-        return self.optimizer.step(lr)
+    def release_sampler(self) -> None:
+        self._copy.release()
 
-    def weights(self) -> AdapterWeights:
-        self._finish_parameter_gather()
-        return collect_weights(self.adapters, sharded=True)
+    def _new_optimizer(self, layers: list[Adapter]) -> AdapterOptimizer:
+        return MegatronOptimizer(self._chunks, self.settings, self.megatron)
 
-    def load_weights(self, weights: AdapterWeights) -> None:
-        self._finish_parameter_gather()
-        assign_weights(self.adapters, weights)
+    def _sample(self, requests: Sequence[Request], decoding: Decoding, adapter: str | None) -> list[list[Completion]]:
+        if adapter is not None and not self._copy.holds(adapter, (named := self._named(adapter)).version):
+            self._copy.update(adapter, named.version, self.weights(adapter))
+        return self._copy.sample(requests, decoding, adapter)
 
-    def optimizer_state(self) -> OptimizerState:
-        first, second = (
-            collect_weights(self.adapters, sharded=True, value_of=partial(self.optimizer.moment, key))
-            for key in ("exp_avg", "exp_avg_sq")
-        )
-        return OptimizerState(first, second, self.optimizer.num_updates)
+    def _activate(self, adapter: str | None) -> None:
+        if parallel_state.get_tensor_model_parallel_group() is not self._tp_group:
+            raise UserError(
+                "Another Megatron model has been loaded since this one, and Megatron keeps one parallel layout for "
+                "each process. Use one trainer at a time, with add_adapter for more adapters."
+            )
+        super()._activate(adapter)
 
-    def load_optimizer_state(self, state: OptimizerState) -> None:
-        firsts, seconds = (local_values(self.adapters, m) for m in (state.first_moments, state.second_moments))
-        for (parameter, first), (_, second) in zip(firsts, seconds, strict=True):
-            self.optimizer.load_moments(parameter, first, second)
-        self.optimizer.load_num_updates(state.num_updates)
-
-    def _wrap(self, chunk: Any, is_first: bool) -> Any:
-        chunk.model_type = ModelType.encoder_or_decoder
-        ddp_config = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True,
-            use_distributed_optimizer=self.megatron.distributed_optimizer,
-            overlap_grad_reduce=self.megatron.overlap_grad_reduce,
-            overlap_param_gather=self.megatron.overlap_param_gather,
-        )
-        return DistributedDataParallel(self.config, ddp_config, chunk, disable_bucketing=not is_first)
-
-    def _finish_parameter_gather(self) -> None:
-        """With an overlapped gather, other ranks' updates arrive only during the next forward pass."""
-        if self.megatron.overlap_param_gather:
-            for chunk in self.wrapped:
-                chunk.start_param_sync(force_sync=True)
-
-    def _run(self, samples: Sequence[Sample], loss: SampleLoss | None, scoring: Scoring) -> list[TokenScores]:
-        dp_rank, dp = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-        batches = split_micro_batches(samples, self.settings.micro_batch_size, dp_rank, dp)
-        if self.megatron.vpp > 1:  # the interleaved schedule works in rounds of one micro-batch a stage
-            batches += [[] for _ in range(-len(batches) % self.megatron.pp)]
-        sheet = ScoreBuffer(samples, self.device)
-        replay = RouteReplay(self.chunks, samples)
+    def _run(self, batch: Batch, scoring: Scoring, optimizer: AdapterOptimizer | None) -> None:
+        dp_rank = parallel_state.get_data_parallel_rank()
+        dp = parallel_state.get_data_parallel_world_size()
+        micro_batches = split_micro_batches(batch.items, self.settings.micro_batch_size, dp_rank, dp)
+        if self.megatron.vpp > 1:  # The interleaved schedule works in rounds of one micro-batch a stage.
+            micro_batches += [[] for _ in range(-len(micro_batches) % self.megatron.pp)]
+        replay = RouteReplay(self._chunks, batch.samples(range(len(batch.items))), self.world)
         records = parallel_state.get_tensor_model_parallel_rank() == parallel_state.get_context_parallel_rank() == 0
 
-        def finish_batch(batch: list[int], packed: PackedBatch, hidden: Tensor) -> tuple[Tensor, None]:
-            logprobs_S, entropy_S = self._logprobs(packed, hidden, scoring)
-            if records:
-                sheet.record(batch, logprobs_S, entropy_S)
-            if loss is None:
-                return logprobs_S.sum(), None
+        def loss_of(micro_batch: list[int], packed: PackedBatch, hidden: Tensor) -> tuple[Tensor, None]:
+            loss = batch.micro_batch_loss(micro_batch, *self._logprobs(packed, hidden, scoring), record=records)
             # Megatron averages over micro-batches and data-parallel ranks; our terms are to be summed.
-            return sheet.loss(batch, logprobs_S, loss) * (len(batches) * dp), None
+            return loss * (len(micro_batches) * dp), None
 
-        def forward_step(iterator: Iterator[list[int]], chunk: Any) -> tuple[Tensor, Callable]:
-            batch = next(iterator)
-            chosen = [samples[index] for index in batch]
-            packed = self._pack(chosen)
-            with replay.forward_step(chosen, packed):
-                return _hidden_states(chunk, packed), partial(finish_batch, batch, packed)
+        def forward_step(iterator: Iterator[list[int]], chunk: nn.Module) -> tuple[Tensor, Callable]:
+            micro_batch = next(iterator)
+            samples = batch.samples(micro_batch)
+            packed = self._pack(samples)
+            with replay.forward_step(samples, packed):
+                return _hidden_states(chunk, packed), partial(loss_of, micro_batch, packed)
 
-        with replay.installed():
+        mode = self._training_mode(optimizer) if isinstance(optimizer, MegatronOptimizer) else nullcontext(self._chunks)
+        with mode as chunks, replay.installed():
             get_forward_backward_func()(
                 forward_step_func=forward_step,
-                data_iterator=[iter(batches) for _ in self.wrapped],
-                model=self.wrapped,
-                num_microbatches=len(batches),
-                # Stages exchange the real shapes; these need only divide by the layout.
+                data_iterator=[iter(micro_batches) for _ in chunks],
+                model=chunks,
+                num_microbatches=len(micro_batches),
+                # Stages exchange the real shapes; these need only divide by the parallel layout.
                 seq_length=2 * self.megatron.tp * self.megatron.cp,
                 micro_batch_size=1,
-                forward_only=loss is None,
+                forward_only=optimizer is None,
             )
-        return sheet.finish(across_ranks=True)
+
+    @contextmanager
+    def _training_mode(self, optimizer: MegatronOptimizer) -> Iterator[list[nn.Module]]:
+        """Yields the chunks inside the active adapter's DDP wrappers, with dropout and recompute turned on."""
+        if self.megatron.overlap_grad_reduce:
+            no_syncs = [chunk.no_sync for chunk in optimizer.ddp_chunks]
+            self._config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
+        try:
+            yield [chunk.train() for chunk in optimizer.ddp_chunks]
+        finally:
+            self._config.no_sync_func = None
+            for chunk in optimizer.ddp_chunks:
+                chunk.eval()
 
     def _pack(self, samples: Sequence[Sample]) -> PackedBatch:
-        # Sequence parallelism splits the tokens evenly, and FP8 products take them 32 at a time.
-        multiple = self.megatron.tp * (32 if self.config.fp8 else 1)
+        # Sequence parallelism splits the tokens evenly, and FP8 matmuls take them 32 at a time.
+        multiple = self.megatron.tp * (32 if self._config.fp8 else 1)
         cp_rank = parallel_state.get_context_parallel_rank()
         return pack_batch(samples, cp_rank=cp_rank, cp=self.megatron.cp, multiple=multiple, device=self.device)
 
     def _logprobs(self, packed: PackedBatch, hidden: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-        """The whole micro-batch's scores on every tensor- and context-parallel rank, since a loss may need them all."""
-        if self.config.sequence_parallel:
+        """Returns the whole micro-batch's scores on every TP and CP rank, since a loss may need them all."""
+        if self._config.sequence_parallel:
             # The loss hands back a whole gradient on every rank, so backward has only to split it.
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
         hidden_LH = hidden.squeeze(1).index_select(0, packed.predicting_rows_L)
-        scores_2L = torch.stack(token_logprobs(hidden_LH, packed.targets_L, _output_head(self.chunks[-1]), scoring))
+        scores_2L = torch.stack(token_logprobs(hidden_LH, packed.targets_L, _output_head(self._chunks[-1]), scoring))
         scores_2S = scores_2L.new_zeros(2, packed.num_supervised).index_copy(1, packed.slots_L, scores_2L)
         if self.megatron.cp > 1:
             # A sum forward and nothing backward: each rank carries the gradient of its own tokens.
@@ -162,8 +153,8 @@ class MegatronEngine:
         return scores_2S[0], scores_2S[1].detach()
 
 
-def _hidden_states(chunk: Any, packed: PackedBatch) -> Tensor:
-    """[T, 1, H], with T divided by TP under sequence parallelism. On the last stage, after the final norm."""
+def _hidden_states(chunk: nn.Module, packed: PackedBatch) -> Tensor:
+    """Runs a chunk, and returns its [T, 1, H] hidden states. Under sequence parallelism, T is divided by TP."""
     lengths = PackedSeqParams(
         qkv_format="thd",
         cu_seqlens_q=packed.boundaries,
@@ -173,16 +164,18 @@ def _hidden_states(chunk: Any, packed: PackedBatch) -> Tensor:
         max_seqlen_q=packed.longest,
         max_seqlen_kv=packed.longest,
     )
-    # A model that takes itself for an earlier stage stops before the logits. Its decoder keeps a flag of its own.
-    model = chunk.module
-    is_last, model.post_process = model.post_process, False
+    # Return hidden states, not logits, by clearing `post_process` for this call. The loss applies the head in chunks.
+    # The decoder has a flag of its own, so the last stage still applies the final norm.
+    model = unwrapped(chunk)
+    is_last = model.post_process
+    model.post_process = False
     try:
         return chunk(packed.token_ids_T[None], packed.positions_T[None], None, packed_seq_params=lengths)
     finally:
         model.post_process = is_last
 
 
-def _output_head(model: Any) -> OutputHead:
+def _output_head(model: GPTModel) -> OutputHead:
     tied = model.share_embeddings_and_output_weights
     weight_VH = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
     group = parallel_state.get_tensor_model_parallel_group()

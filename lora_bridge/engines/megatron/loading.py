@@ -7,11 +7,11 @@ import warnings
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch import nn
 
 from lora_bridge.cpu_runtime import CPU_PROVIDER_SETTINGS, cpu_runtime_enabled
+from lora_bridge.distributed import launch_rank
 from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape
 from lora_bridge.engines.protocol import EngineSettings, ModelSource
 from lora_bridge.errors import UserError, did_you_mean
@@ -96,7 +96,7 @@ def load_chunks(source: ModelSource, settings: EngineSettings, megatron: Megatro
     _configure(provider, engine_config(source.dtype, settings, megatron, shape), megatron)
     start_parallel_state(megatron)
     # Bridge prints its own progress and parameter counts from several ranks.
-    quiet = contextlib.redirect_stdout(io.StringIO()) if dist.get_rank() else contextlib.nullcontext()
+    quiet = contextlib.redirect_stdout(io.StringIO()) if launch_rank() else contextlib.nullcontext()
     with quiet, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         chunks = provider.provide_distributed_model(wrap_with_ddp=False)
     # Without the half-precision wrapper, which would turn the last stage's hidden states into fp32.

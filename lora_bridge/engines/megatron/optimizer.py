@@ -1,21 +1,35 @@
-"""megatron-core's optimizer, plain or distributed, over the fp32 factors."""
+"""megatron-core's DDP and optimizer, plain or distributed, over one adapter's fp32 factors."""
 
-import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer
 from torch import Tensor, nn
 
-from lora_bridge.engines.protocol import EngineSettings, clip_ratio
+from lora_bridge.engines.megatron.settings import MegatronSettings
+from lora_bridge.engines.optimizer import AdapterOptimizer
+from lora_bridge.engines.protocol import EngineSettings
 
 
-class FactorOptimizer:
-    def __init__(self, chunks: list[Any], settings: EngineSettings) -> None:
-        ddp = chunks[0].ddp_config
+class MegatronOptimizer(AdapterOptimizer):
+    """Trains the adapter that is in `chunks` when it is made.
+
+    Each adapter has DDP wrappers of its own around the same chunks, since a wrapper owns the gradient buffers.
+    """
+
+    def __init__(self, chunks: list[GPTModel], settings: EngineSettings, megatron: MegatronSettings) -> None:
+        super().__init__(settings)
+        self._megatron = megatron
+        self.ddp_chunks = [_wrap(chunk, megatron, is_first=index == 0) for index, chunk in enumerate(chunks)]
+        self._parameters = [
+            parameter for chunk in chunks for parameter in chunk.parameters() if parameter.requires_grad
+        ]
         config = OptimizerConfig(
             lr=0.0,
             min_lr=0.0,
@@ -23,58 +37,40 @@ class FactorOptimizer:
             adam_beta2=settings.betas[1],
             adam_eps=settings.eps,
             weight_decay=settings.weight_decay,
-            use_distributed_optimizer=ddp.use_distributed_optimizer,
-            overlap_param_gather=ddp.overlap_param_gather,
+            use_distributed_optimizer=megatron.distributed_optimizer,
+            overlap_param_gather=megatron.overlap_param_gather,
         )
         overrides = {ParamKey(name="*.lora_b"): {"lr_mult": settings.b_lr_ratio}}
-        self.chain = get_megatron_optimizer(config, chunks, config_overrides=overrides)
+        self._chain = get_megatron_optimizer(config, self.ddp_chunks, config_overrides=overrides)
         # A rank with no dense or no expert factors has a stub in that place.
-        self.parts = [part for part in self.chain.chained_optimizers if not part.is_stub_optimizer]
-        self.is_distributed, self.max_grad_norm = ddp.use_distributed_optimizer, settings.max_grad_norm
-        self.num_updates = 0
+        self._parts = [part for part in self._chain.chained_optimizers if not part.is_stub_optimizer]
 
-    def zero_grad(self) -> None:
-        self.chain.zero_grad()
-
-    @torch.no_grad()
-    def step(self, lr: float) -> float:
-        """The parts of Megatron's own `step`, which would apply a gradient that is not finite."""
-        self.chain.prepare_grads()
-        norm = float(self.chain.get_grad_norm())
-        if not math.isfinite(norm):
-            return norm
-        ratio = clip_ratio(norm, self.max_grad_norm)
-        for part in self.parts:
-            for group in part.optimizer.param_groups:
-                group["lr"] = lr * group["lr_mult"]
-                if ratio < 1 and group["params"]:
-                    torch._foreach_mul_([parameter.grad for parameter in group["params"]], ratio)
-        self.chain.step_with_ready_grads()
-        self.num_updates += 1
-        return norm
+    def wait_for_parameters(self) -> None:
+        # With an overlapped gather, other ranks' updates would otherwise arrive only during the next forward pass.
+        if self._megatron.overlap_param_gather:
+            for chunk in self.ddp_chunks:
+                chunk.start_param_sync(force_sync=True)
 
     def moment(self, key: str, parameter: nn.Parameter) -> Tensor:
-        """A whole moment of `parameter`. Every data-parallel rank must ask, in the same order."""
         whole = torch.zeros_like(parameter)
         for inner, owned, elements in self._owned(parameter):
             if key in inner.state.get(owned, ()):
                 whole.view(-1)[elements] = inner.state[owned][key].view(-1)
-        if self.is_distributed:
+        if self._megatron.distributed_optimizer:
             dense = parameter.allreduce  # type: ignore[attr-defined]
             dist.all_reduce(whole, group=_dense_group() if dense else parallel_state.get_expert_data_parallel_group())
         return whole
 
-    def load_moments(self, parameter: nn.Parameter, first: Tensor, second: Tensor) -> None:
-        for inner, owned, elements in self._owned(parameter):
+    def load(self, moments: dict[nn.Parameter, tuple[Tensor, Tensor]], num_updates: int) -> None:
+        for parameter, (first, second) in moments.items():
             state = {"exp_avg": first, "exp_avg_sq": second}
-            inner.state[owned] = {
-                key: x.flatten()[elements].to(owned, copy=True).view_as(owned) for key, x in state.items()
-            }
-
-    def load_num_updates(self, num_updates: int) -> None:
-        """After the moments. torch counts updates per parameter; TE and Apex count them per group."""
+            for inner, owned, elements in self._owned(parameter):
+                inner.state[owned] = {
+                    key: x.flatten()[elements].to(owned, copy=True).view_as(owned) for key, x in state.items()
+                }
         self.num_updates = num_updates
-        for part in self.parts:
+        # torch counts updates for each parameter; TE and Apex count them for each group.
+        for part in self._parts:
             if isinstance(part.optimizer, torch.optim.Adam):
                 for state in part.optimizer.state.values():
                     state["step"] = torch.tensor(float(num_updates))
@@ -82,11 +78,42 @@ class FactorOptimizer:
                 for group in part.optimizer.param_groups:
                     group["step"] = num_updates
 
+    @contextmanager
+    def _backward_passes(self, keep: bool) -> Iterator[None]:
+        # A schedule ends by reducing the buffers over the ranks, in place. So earlier gradients, which are reduced
+        # already, are set aside and added afterwards.
+        earlier = [(p.main_grad, p.main_grad.clone()) for p in self._parameters] if keep else []
+        self._chain.zero_grad()
+        for chunk in self.ddp_chunks:
+            chunk.zero_grad_buffer()
+        yield
+        for gradient, addition in earlier:
+            gradient.add_(addition)
+
+    # These two are the parts of Megatron's own `step`, which would apply a gradient that is not finite.
+    def _gradient_norm(self) -> float:
+        self._chain.prepare_grads()
+        return float(self._chain.get_grad_norm())
+
+    def _update(self, lr: float, clip_ratio: float) -> None:
+        for part in self._parts:
+            for group in part.optimizer.param_groups:
+                group["lr"] = lr * group["lr_mult"]
+                if clip_ratio < 1 and group["params"]:
+                    torch._foreach_mul_([parameter.grad for parameter in group["params"]], clip_ratio)
+        self._chain.step_with_ready_grads()
+        if self._megatron.overlap_param_gather:
+            # Megatron asks for the next gather as a backward pass ends. A forward pass between that and this update
+            # would have used up the request, and the update would never reach the other ranks.
+            for chunk in self.ddp_chunks:
+                for buckets in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups):
+                    buckets.param_gather_dispatched = False
+
     def _owned(self, parameter: nn.Parameter) -> Iterator[tuple[Any, Tensor, slice]]:
-        """The inner optimizer, the tensor that it steps and the elements that this is, if this rank has any."""
-        for part in self.parts:
+        """If this rank steps some of `parameter`, yields the inner optimizer, its tensor, and the elements."""
+        for part in self._parts:
             groups = part.optimizer.param_groups
-            if not self.is_distributed:
+            if not self._megatron.distributed_optimizer:
                 if any(parameter is candidate for group in groups for candidate in group["params"]):
                     yield part.optimizer, parameter, slice(None)
             elif parameter in part.model_param_group_index_map:
@@ -95,5 +122,15 @@ class FactorOptimizer:
                 yield part.optimizer, groups[group]["params"][position], slice(elements.start, elements.end)
 
 
-def _dense_group() -> Any:
+def _wrap(chunk: GPTModel, megatron: MegatronSettings, *, is_first: bool) -> DistributedDataParallel:
+    ddp_config = DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=megatron.distributed_optimizer,
+        overlap_grad_reduce=megatron.overlap_grad_reduce,
+        overlap_param_gather=megatron.overlap_param_gather,
+    )
+    return DistributedDataParallel(chunk.config, ddp_config, chunk, disable_bucketing=not is_first)
+
+
+def _dense_group() -> dist.ProcessGroup:
     return parallel_state.get_data_parallel_group(with_context_parallel=True)

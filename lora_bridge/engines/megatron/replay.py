@@ -15,16 +15,18 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from lora_bridge.data.sample import Sample
-from lora_bridge.distributed import gather_objects
+from lora_bridge.distributed import World
 from lora_bridge.engines.megatron.packing import PackedBatch
 from lora_bridge.models.routing import choosing_experts
 
 
 class RouteReplay:
-    """For one run of the pipeline schedule. It does nothing if the samples have no routes."""
+    """Replays the samples' routes during one run of the pipeline schedule. It does nothing if they have none."""
 
-    def __init__(self, chunks: Sequence[Any], samples: Sequence[Sample]) -> None:
-        self._chunks, self._config = chunks, chunks[0].config
+    def __init__(self, chunks: Sequence[Any], samples: Sequence[Sample], world: World) -> None:
+        self._chunks = chunks
+        self._config = chunks[0].config
+        self._world = world
         self._shape_YK = next((sample.routes.shape[1:] for sample in samples if sample.routes is not None), None)
         self._routes_TYK: Tensor | None = None
         # A router that runs outside a forward step is being recomputed. Micro-batches go back in the order they came.
@@ -36,10 +38,12 @@ class RouteReplay:
             yield
             return
         routers = [module for chunk in self._chunks for module in chunk.modules() if isinstance(module, TopKRouter)]
-        layers = sorted({layer for theirs in gather_objects([r.layer_number for r in routers]) for layer in theirs})
+        layers_by_rank = self._world.gather([router.layer_number for router in routers])
+        layers = sorted({layer for theirs in layers_by_rank for layer in theirs})
         columns = [layers.index(router.layer_number) for router in routers]
         sized = [(router, self._config.num_moe_experts) for router in routers]
-        was_fused, self._config.moe_router_fusion = self._config.moe_router_fusion, False  # that kernel calls no topk
+        was_fused = self._config.moe_router_fusion
+        self._config.moe_router_fusion = False  # The fused kernel calls no topk that could be intercepted.
         try:
             with choosing_experts(sized, "routing", lambda index, _: self._choice(columns[index])):
                 yield

@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from lora_bridge.errors import UserError
+from lora_bridge.families import family_of
 
 _SIZES = ("tp", "pp", "cp", "ep", "etp", "vpp")
 _UNEVEN_PIPELINE_KEYS = {
@@ -60,7 +61,8 @@ class ModelShape:
 
     @classmethod
     def from_config(cls, config: Any) -> "ModelShape":
-        experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 0
+        family = family_of(config)
+        experts = family.num_experts(config)
         return cls(
             layers=config.num_hidden_layers,
             heads=config.num_attention_heads,
@@ -68,8 +70,8 @@ class ModelShape:
             mlp_width=0 if experts else config.intermediate_size,
             experts=experts,
             expert_width=getattr(config, "moe_intermediate_size", config.intermediate_size) if experts else 0,
-            has_expert_bias=config.model_type == "gpt_oss",
-            has_sinks=config.model_type == "gpt_oss",
+            has_expert_bias=family.has_expert_bias,
+            has_sinks=family.has_attention_sinks,
         )
 
 

@@ -55,7 +55,7 @@ def unwrapped(chunk: Any) -> Any:
 
 def describe_factors_in_checkpoints(chunks: Sequence[nn.Module]) -> None:
     for chunk in map(unwrapped, chunks):
-        if hasattr(chunk, "sharded_state_dict"):
+        if hasattr(chunk, "sharded_state_dict") and not is_adapted([chunk]):
             chunk.sharded_state_dict = _ShardedStateDict(chunk)
 
 

@@ -25,13 +25,14 @@ def attach_to_linear(layer: Any, adapter: Adapter) -> None:
 
 
 def attach_to_sequential_experts(experts: Any, leaf: str, adapter: Adapter) -> None:
-    """One stacked adapter serves every local expert's `leaf`, as it does on a grouped layer."""
+    """Makes the layer `leaf` of every local expert call one stacked adapter, as a grouped layer does."""
     if not hasattr(experts, "adapter"):
         experts.adapter = nn.ModuleDict()
     experts.adapter[leaf] = adapter
     for index, expert in enumerate(experts.local_experts):
         layer = getattr(expert, leaf)
-        vars(layer).update(adapter=adapter, expert_index=index)  # not a child, so that it is stored once
+        # Not registered as a child, so that the adapter is stored once.
+        vars(layer).update(expert_adapters=experts.adapter, adapter_key=leaf, expert_index=index)
         _extend(layer, _OneExpert)
 
 
@@ -62,18 +63,25 @@ class _Linear:
         return self._adapt(x, self.base_class.forward(self, *args, **kwargs), args[1:], kwargs)
 
     def _adapt(self, x: Tensor, result: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """`result` is the output, or a tuple that starts with it."""
+        """Adds the adapter's update to `result`, which is the layer's output or a tuple that starts with it."""
+        adapter = self._active_adapter()
+        if adapter is None:
+            return result
         groups = self._token_groups(x, args, kwargs)
         if isinstance(result, Tensor):
-            return self.adapter(x, result, groups)
-        return (self.adapter(x, result[0], groups), *result[1:])
+            return adapter(x, result, groups)
+        return (adapter(x, result[0], groups), *result[1:])
+
+    def _active_adapter(self) -> Adapter | None:
+        return self.adapter if isinstance(self.adapter, Adapter) else None
 
     def _token_groups(self, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> TokenGroups | None:
         return None
 
     def set_activation_dtype(self: Any, inp: Tensor) -> None:
         # TE wants every parameter below the layer in the input's dtype, and the factors are fp32.
-        children, self._modules = self._modules, {}
+        children = self._modules
+        self._modules = {}
         try:
             self.base_class.set_activation_dtype(self, inp)
         finally:
@@ -82,11 +90,14 @@ class _Linear:
     def __repr__(self) -> str:
         # Some builds' own repr reads attributes that they do not have, and megatron-core's hides children.
         in_features, out_features = layers.local_features(self)
-        sharding = self.adapter.sharding
+        adapter = self._active_adapter()
+        if adapter is None:
+            return f"{type(self).__name__}(in_features={in_features}, out_features={out_features}, adapter=None)"
+        sharding = adapter.sharding
         tp_size = 1 if sharding.split == "none" or sharding.group is None else sharding.group.size()
         return (
             f"{type(self).__name__}(in_features={in_features}, out_features={out_features}, "
-            f"bias={layers.has_bias(self)}, tp_size={tp_size}, adapter={self.adapter!r})"
+            f"bias={layers.has_bias(self)}, tp_size={tp_size}, adapter={adapter!r})"
         )
 
 
@@ -96,10 +107,15 @@ class _Grouped(_Linear):
 
 
 class _OneExpert(_Linear):
+    expert_adapters: Any
+    adapter_key: str
     expert_index: int
 
+    def _active_adapter(self) -> Adapter | None:
+        return getattr(self.expert_adapters, self.adapter_key, None)
+
     def _token_groups(self, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> TokenGroups:
-        counts = [0] * len(self.adapter.layout.layer.experts)
+        counts = [0] * len(self.expert_adapters[self.adapter_key].layout.layer.experts)
         counts[self.expert_index] = x.shape[:-1].numel()
         return TokenGroups.from_counts(counts, x.device)
 
@@ -129,8 +145,9 @@ class _Router:
 
 
 def keep_backward_alive(embedding: nn.Module) -> None:
-    """With frozen embeddings no recomputed block has an input that needs a gradient, and nothing would train."""
-    embedding.register_forward_hook(_require_gradient)
+    """Makes the frozen embeddings' output require a gradient. Without that, recomputed blocks get no backward pass."""
+    if _require_gradient not in embedding._forward_hooks.values():
+        embedding.register_forward_hook(_require_gradient)
 
 
 def _require_gradient(embedding: nn.Module, args: tuple, output: Tensor) -> Tensor:

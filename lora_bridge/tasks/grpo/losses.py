@@ -1,8 +1,9 @@
-"""The clipped policy-gradient loss in its four forms, as a sum of one term per completion.
+"""GRPO's advantages, and its clipped policy-gradient loss in four forms, as a sum of one term per completion.
 
 Shapes: T a completion's tokens.
 """
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,11 +16,28 @@ from lora_bridge.recipe.schema import GrpoSection, LossForm
 _CLIPS = {"grpo": (0.2, 0.2), "dapo": (0.2, 0.28), "dr_grpo": (0.2, 0.2), "gspo": (3e-4, 4e-4)}
 # Keeps exp() finite, however far two policies are apart at one token.
 _MAX_LOG_RATIO = 20.0
+# Keeps rewards that barely differ from being stretched to a whole standard deviation.
+_DEVIATION_FLOOR = 1e-4
+
+
+def group_advantages(rewards: Sequence[float | None], *, scaled: bool) -> list[float]:
+    """Returns how much better each answer is than its group's mean. One without a reward gets 0, and is left out."""
+    known = [reward for reward in rewards if reward is not None]
+    if len(set(known)) < 2:
+        return [0.0] * len(rewards)
+    # `statistics` computes with exact fractions, so a reward that equals the mean gets exactly 0.
+    mean = statistics.mean(known)
+    scale = statistics.stdev(known) + _DEVIATION_FLOOR if scaled else 1.0
+    return [0.0 if reward is None else (reward - mean) / scale for reward in rewards]
 
 
 @dataclass(frozen=True)
-class Signal:
-    """What one completion teaches. `old_T` is the trainer's view before the step's first update; None means now."""
+class LossInputs:
+    """What the loss needs to know of one completion, besides its log-probabilities under the present adapter.
+
+    The tensors are log-probabilities too: the sampler's, the trainer's before the step's first update, and the KL
+    reference's. `old_T` is None where the present adapter is still the old one.
+    """
 
     advantage: float
     sampler_T: Tensor
@@ -29,6 +47,8 @@ class Signal:
 
 @dataclass(frozen=True)
 class Objective:
+    """The form of the loss and its constants."""
+
     form: LossForm
     clip_low: float
     clip_high: float
@@ -48,32 +68,32 @@ class Objective:
         return self.form != "dr_grpo"
 
     def divisors(self, lengths: Sequence[int]) -> list[int]:
-        """What each completion's summed token losses are divided by, given all the unmasked ones of an update."""
+        """Returns what each completion's summed token losses are divided by, given all those of an update."""
         if self.form == "dapo":
             return [sum(lengths)] * len(lengths)
         if self.form == "dr_grpo":
             return [len(lengths) * self.max_new_tokens] * len(lengths)
         return [len(lengths) * length for length in lengths]
 
-    def token_losses(self, logprobs_T: Tensor, signal: Signal) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and whether clipping has stopped its gradient."""
-        old_T = logprobs_T.detach() if signal.old_T is None else signal.old_T.to(logprobs_T.device)
+    def token_losses(self, logprobs_T: Tensor, inputs: LossInputs) -> tuple[Tensor, Tensor]:
+        """Returns each token's loss, and whether clipping has stopped its gradient."""
+        old_T = logprobs_T.detach() if inputs.old_T is None else inputs.old_T.to(logprobs_T.device)
         log_ratio_T = logprobs_T - old_T
         if self.form == "gspo":
             log_ratio_T = log_ratio_T.mean().expand_as(old_T)
         ratio_T = log_ratio_T.clamp(max=_MAX_LOG_RATIO).exp()
-        is_clipped_T = ratio_T > 1 + self.clip_high if signal.advantage > 0 else ratio_T < 1 - self.clip_low
+        is_clipped_T = ratio_T > 1 + self.clip_high if inputs.advantage > 0 else ratio_T < 1 - self.clip_low
         held_T = ratio_T.detach().clamp(1 - self.clip_low, 1 + self.clip_high)
-        losses_T = -signal.advantage * torch.where(is_clipped_T, held_T, ratio_T)
+        losses_T = -inputs.advantage * torch.where(is_clipped_T, held_T, ratio_T)
         if self.importance_cap is not None:
-            losses_T = losses_T * (old_T - signal.sampler_T.to(old_T.device)).exp().clamp(max=self.importance_cap)
+            losses_T = losses_T * (old_T - inputs.sampler_T.to(old_T.device)).exp().clamp(max=self.importance_cap)
         if self.kl_coef:
-            assert signal.reference_T is not None
-            losses_T = losses_T + self.kl_coef * kl_estimate(logprobs_T, signal.reference_T.to(old_T.device))
-        return losses_T, is_clipped_T & (signal.advantage != 0)
+            assert inputs.reference_T is not None
+            losses_T = losses_T + self.kl_coef * kl_estimate(logprobs_T, inputs.reference_T.to(old_T.device))
+        return losses_T, is_clipped_T & (inputs.advantage != 0)
 
 
 def kl_estimate(logprobs_T: Tensor, reference_T: Tensor) -> Tensor:
-    """Schulman's k3 estimate of KL(policy || reference) at each sampled token. It is never negative."""
+    """Returns Schulman's k3 estimate of KL(policy || reference) at each sampled token. It is never negative."""
     log_ratio_T = (reference_T - logprobs_T).clamp(max=_MAX_LOG_RATIO)
     return log_ratio_T.expm1() - log_ratio_T

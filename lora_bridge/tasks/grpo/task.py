@@ -1,60 +1,57 @@
 """A GRPO step: sample, grade, learn."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
 
-from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.console import log
 from lora_bridge.data.order import batch_indices
 from lora_bridge.data.prompts import Prompt, load_prompt_data
-from lora_bridge.data.sample import Sample
+from lora_bridge.engines.base import Engine
 from lora_bridge.engines.huggingface.loading import load_skeleton
-from lora_bridge.engines.protocol import Engine, ModelSource
 from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.routing import find_routers
+from lora_bridge.models.sites import AdapterInit
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.rewards import load_reward
 from lora_bridge.rollouts.server import ServerSampler
-from lora_bridge.sampling.protocol import Decoding, Request, Sampler
-from lora_bridge.tasks.grpo.advantages import group_advantages
-from lora_bridge.tasks.grpo.checks import gap_warning
-from lora_bridge.tasks.grpo.grading import Graded, grade, report_failures, write_samples
+from lora_bridge.sampling.protocol import Decoding, Request, as_sample
+from lora_bridge.tasks.grpo.grading import Graded, grade, report_failures, sample_records
 from lora_bridge.tasks.grpo.learner import Episode, Learner
-from lora_bridge.tasks.protocol import StepResult
-from lora_bridge.tasks.samplers import local_sampler, server_sampler
+from lora_bridge.tasks.grpo.losses import group_advantages
+from lora_bridge.tasks.grpo.server import server_sampler
+from lora_bridge.tasks.protocol import StepResult, Task, TaskContext
 
+# After a warm start, KL is measured against this frozen copy of the initial adapter. Checkpoints use the name.
+_REFERENCE = "reference"
 _ROWS_CHECKED_FOR_LABELS = 100
 
 
-class GrpoTask:
+class GrpoTask(Task):
     engine: Engine
-    sampler: Sampler
-    # The adapter that KL is measured against. None is the base model.
-    reference: AdapterWeights | None = None
-    _server: ServerSampler | None = None
+    learner: Learner
 
-    def __init__(self, recipe: Recipe, source: ModelSource, tokenizer: Any, stop_token_ids: Collection[int]) -> None:
+    def __init__(self, recipe: Recipe, context: TaskContext) -> None:
         if recipe.grpo.routing_replay:
-            find_routers(load_skeleton(source))  # refuses a model that has none
-        self.recipe, self.source, self.tokenizer = recipe, source, tokenizer
+            find_routers(load_skeleton(context.source))  # Refuses a model that has none.
+        self.recipe = recipe
+        self.context = context
         rollout = recipe.rollout
         self.decoding = Decoding(
-            rollout.max_new_tokens, frozenset(stop_token_ids), rollout.temperature, recipe.grpo.routing_replay
+            rollout.max_new_tokens, context.stop_token_ids, rollout.temperature, recipe.grpo.routing_replay
         )
+        self._server: ServerSampler | None = None
         with ExitStack() as stack:
             self.reward = load_reward(recipe.grpo.reward, timeout_seconds=recipe.grpo.reward_timeout)
             stack.callback(self.reward.close)
             if rollout.backend != "local":
-                self.sampler = self._server = stack.enter_context(closing(server_sampler(recipe, source)))
-            self.data = load_prompt_data(recipe.data, tokenizer)
+                self._server = stack.enter_context(closing(server_sampler(recipe, context.source)))
+            self.data = load_prompt_data(recipe.data, context.tokenizer)
             self._check_labels()
             self._resources = stack.pop_all()
         self.fingerprint = self.data.train.fingerprint
@@ -67,14 +64,20 @@ class GrpoTask:
             self._server.connect()
 
     def start(self, engine: Engine) -> None:
-        self.engine, self.learner = engine, Learner(self.recipe, engine)
+        if self._server is None and (reason := engine.sampling_unsupported_reason()):
+            raise UserError(f"{reason} Sample on a server: set rollout.backend to vllm or sglang, and rollout.url.")
+        reference = None
         if self.recipe.lora.init_from:
-            self.reference = engine.weights()
-        if self.recipe.rollout.backend == "local":
-            self.sampler = local_sampler(engine, self.source, self.recipe.rollout.batch_size)
+            reference = _REFERENCE
+            engine.add_adapter(reference, AdapterInit.from_weights(engine.weights(), self.recipe.lora.backend))
+            self.saved_adapters = (reference,)
+        self.engine = engine
+        self.learner = Learner(self.recipe, engine, reference)
 
     def train_step(self, step: int, lr: float) -> StepResult:
-        train, rows, size = self.recipe.train, self.data.train, self.recipe.grpo.group_size
+        train = self.recipe.train
+        rows = self.data.train
+        size = self.recipe.grpo.group_size
         indices = batch_indices(len(rows), train.batch_size, step, seed=train.seed, shuffle=self.recipe.data.shuffle)
         prompts = [rows[index] for index in indices]
         seeds = np.random.SeedSequence([train.seed, step]).generate_state(len(prompts) * size).reshape(-1, size)
@@ -82,14 +85,14 @@ class GrpoTask:
         groups = self._roll_out(prompts, seeds.tolist(), self.decoding)
         rollout_seconds = time.perf_counter() - start
         graded = [item for group in groups for item in group]
-        write_samples(Path(self.recipe.output_dir), step, groups)
+        self.context.log_samples(sample_records(step, groups))
         report_failures(graded, f"of step {step}")
 
         episodes = [self._episodes(prompt, group) for prompt, group in zip(prompts, groups, strict=True)]
-        metrics = self.learner.learn(episodes, lr, self.reference) | _answer_figures(graded)
+        metrics = self.learner.learn(episodes, lr) | _answer_metrics(graded)
         metrics["flat_groups"] = fmean(not any(episode.advantage for episode in group) for group in episodes)
         metrics["rollout_seconds"] = rollout_seconds
-        if warning := gap_warning(self.recipe, step, metrics["logprob_gap"]):
+        if warning := _gap_warning(self.recipe, step, metrics["logprob_gap"]):
             log(warning)
         return StepResult(metrics, sum(len(episode.sample) for group in episodes for episode in group))
 
@@ -97,33 +100,38 @@ class GrpoTask:
         """Grades one greedy answer to each held-out prompt."""
         if self.data.eval is None:
             return {}
-        prompts, greedy = list(self.data.eval), replace(self.decoding, temperature=0, record_routes=False)
+        prompts = list(self.data.eval)
+        greedy = replace(self.decoding, temperature=0, record_routes=False)
         graded = [item for (item,) in self._roll_out(prompts, [[0]] * len(prompts), greedy)]
         report_failures(graded, "to the held-out prompts")
         reward = self.recipe.grpo.reward
         main_part = reward if isinstance(reward, str) else max(reward, key=reward.__getitem__)
-        figures = _answer_figures(graded)
+        metrics = _answer_metrics(graded)
         return {
             "eval_accuracy": fmean(item.score.parts[main_part] >= 1 for item in graded if not item.score.error),
-            **{f"eval_{name}": figures[name] for name in ("reward", "completion_length", "truncated")},
+            **{f"eval_{name}": metrics[name] for name in ("reward", "completion_length", "truncated")},
         }
 
     def close(self) -> None:
         self._resources.close()
 
     def _roll_out(self, prompts: list[Prompt], seeds: list[list[int]], decoding: Decoding) -> list[list[Graded]]:
-        # Every time, and not only after an update: a checkpoint may have been loaded, or the server restarted.
-        self.sampler.update(self.engine.weights)
+        """Samples one completion for each of a prompt's seeds, and grades them."""
         requests = [Request(prompt.token_ids, own) for prompt, own in zip(prompts, seeds, strict=True)]
-        return grade(self.reward, self.tokenizer, prompts, self.sampler.sample(requests, decoding))
+        if self._server is None:
+            groups = self.engine.sample(requests, decoding)
+        else:
+            # Every time, and not only after an update: a checkpoint may have been loaded, or the server restarted.
+            self._server.update(self.engine.weights)
+            groups = self._server.sample(requests, decoding)
+        return grade(self.reward, self.context.tokenizer, prompts, groups, self.engine.world)
 
     def _episodes(self, prompt: Prompt, group: list[Graded]) -> list[Episode]:
         advantages = group_advantages([item.reward for item in group], scaled=self.learner.objective.scales_advantages)
         episodes = []
         for item, advantage in zip(group, advantages, strict=True):
             completion = item.completion
-            token_ids = np.concatenate([prompt.token_ids, completion.token_ids])
-            sample = Sample(token_ids, np.arange(len(token_ids)) >= len(prompt.token_ids), completion.routes)
+            sample = as_sample(prompt.token_ids, completion)
             is_masked = item.reward is None or (completion.truncated and self.recipe.grpo.mask_truncated)
             episodes.append(Episode(sample, torch.from_numpy(completion.logprobs), advantage, is_masked))
         return episodes
@@ -136,7 +144,7 @@ class GrpoTask:
                 )
 
 
-def _answer_figures(graded: Sequence[Graded]) -> dict[str, float]:
+def _answer_metrics(graded: Sequence[Graded]) -> dict[str, float]:
     scores = [item.score for item in graded if not item.score.error]
     lengths = [len(item.completion.token_ids) for item in graded]
     parts = scores[0].parts if len(scores[0].parts) > 1 else ()
@@ -148,3 +156,19 @@ def _answer_figures(graded: Sequence[Graded]) -> dict[str, float]:
         "max_completion_length": max(lengths),
         "truncated": fmean(item.completion.truncated for item in graded),
     }
+
+
+def _gap_warning(recipe: Recipe, step: int, gap: float) -> str | None:
+    """Returns a warning if the sampler's log-probabilities are too far from the trainer's."""
+    if gap <= recipe.grpo.max_logprob_gap:
+        return None
+    if recipe.rollout.backend == "local":
+        advice = "On a mixture of experts, try grpo.routing_replay=true; otherwise model.dtype=float32."
+    else:
+        advice = f"Check that the server runs {recipe.model.path} and applies all of the adapter"
+        is_raw = recipe.rollout.backend == "vllm" and recipe.rollout.temperature != 1
+        advice += ", and that it has --logprobs-mode processed_logprobs." if is_raw else "."
+    return (
+        f"warning: At step {step} logprob_gap is {gap:.3g}, above grpo.max_logprob_gap={recipe.grpo.max_logprob_gap}: "
+        f"the sampler seems to run another policy than the trainer. {advice}"
+    )

@@ -78,7 +78,9 @@ def dropout():
             return dropped
 
         for recompute in (False, True):
-            engine = training.megatron_engine(replace(layout, recompute=recompute))
+            variant = replace(layout, recompute=recompute)
+            chunks = training.megatron_chunks(variant)
+            engine = training.megatron_engine(variant, chunks)
             torch.manual_seed(dist.get_rank())  # the ranks' own streams differ
             with mock.patch.object(adapter_module, "dropout", recording):
                 for step in range(3):
@@ -93,7 +95,7 @@ def dropout():
             ),
             "dropped": sum(sum(mask) for _, mask in masks) / sum(len(mask) for _, mask in masks),
             "recompute_error": worst_error(*finals),
-            "unequal_replicas": training.unequal_replicas(engine),
+            "unequal_replicas": training.unequal_replicas(chunks),
         }
     return result
 
@@ -104,19 +106,20 @@ def save_and_load():
         2, "gpt_oss", {"tp": 2, "ep": 2}, {"experts": "shared_outer", "targets": ["all-linear", "router"]}, "te"
     )
     source = replace(source, model={"num_hidden_layers": 4})
-    engine, samples = training.megatron_engine(source), ragged_samples(3)
+    chunks = training.megatron_chunks(source)
+    engine, samples = training.megatron_engine(source, chunks), ragged_samples(3)
     training.train_step(engine, 0)
-    expected = torch.cat([score.logprobs for score in engine.score(samples)])
+    expected = torch.cat([score.logprobs for score in engine.forward(samples)])
     weights, errors = engine.weights(), {}
     with training.shared_folder() as folder:
-        save_adapter(engine.wrapped, folder)
+        save_adapter(engine._optimizer("default").ddp_chunks, folder)
         peft_model = PeftModel.from_pretrained(training.reference_model(source), folder)
         errors["peft"] = relative_error(torch.cat([plain_logprobs(peft_model, s).detach() for s in samples]), expected)
         for parallel in ({"pp": 2, "vpp": 2}, {"cp": 2} if cpu_runtime_enabled() else {"ep": 2}):
             target = replace(source, parallel=parallel)
             chunks, settings = training.megatron_chunks(target), training.engine_settings(target)
-            loaded = MegatronEngine(chunks, partial(load_adapter, path=folder), settings, MegatronSettings(**parallel))
-            logprobs = torch.cat([score.logprobs for score in loaded.score(samples)])
+            loaded = MegatronEngine(load_adapter(chunks, folder), settings, MegatronSettings(**parallel))
+            logprobs = torch.cat([score.logprobs for score in loaded.forward(samples)])
             errors[str(parallel)] = max(
                 relative_error(logprobs, expected), 1e6 * worst_error(loaded.weights(), weights)
             )
@@ -141,7 +144,7 @@ def bfloat16():
     engine, oracle = training.megatron_engine(layout, chunks), training.oracle_engine(layout)
     losses = [[float(training.train_step(each, 0)[0]) for _ in range(3)] for each in (engine, oracle)]
     dtypes = {str(parameter.dtype) for adapter in adapters_of(chunks) for parameter in adapter.parameters()}
-    return {"losses": losses, "dtypes": sorted(dtypes), "unequal_replicas": training.unequal_replicas(engine)}
+    return {"losses": losses, "dtypes": sorted(dtypes), "unequal_replicas": training.unequal_replicas(chunks)}
 
 
 def bypassing_settings():

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from lora_bridge.cpu_runtime import cpu_runtime_enabled
-from lora_bridge.planning.engine_choice import join_processes
+from lora_bridge.engines.processes import join_processes
 
 
 def main(folder, *only):

@@ -14,6 +14,7 @@ from lora_bridge.engines.megatron.engine import MegatronEngine
 from lora_bridge.engines.megatron.loading import load_chunks
 from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.engines.protocol import EngineSettings, ModelSource, Scoring
+from lora_bridge.models.adapted import adapters_of
 from tests.engines.megatron.by_hand import build_chunks
 from tests.engines.megatron.layouts import HAS_BRIDGE
 from tests.tiny_models import ragged_samples, randomise_b, relative_error, sft_loss, tiny_model, worst_error
@@ -41,11 +42,9 @@ def engine_settings(layout):
     )
 
 
-def injector(layout, **changes):
-    def add_adapters(chunks):
-        randomise_b(inject(chunks, LoraSpec(**{"rank": 3, "alpha": 5, **layout.lora, **changes})))
-
-    return add_adapters
+def with_adapter(model, layout, **changes):
+    randomise_b(inject(model, LoraSpec(**{"rank": 3, "alpha": 5, **layout.lora, **changes})))
+    return model
 
 
 def megatron_chunks(layout):
@@ -60,49 +59,50 @@ def megatron_chunks(layout):
 
 def megatron_engine(layout, chunks=None):
     chunks = chunks or megatron_chunks(layout)
-    return MegatronEngine(chunks, injector(layout), engine_settings(layout), MegatronSettings(**layout.parallel))
+    return MegatronEngine(with_adapter(chunks, layout), engine_settings(layout), MegatronSettings(**layout.parallel))
 
 
 def oracle_engine(layout):
     model = reference_model(layout).to(collective_device())
-    return TransformersEngine(model, injector(layout, backend="loop"), engine_settings(layout), alone=True)
+    return TransformersEngine(with_adapter(model, layout, backend="loop"), engine_settings(layout))
 
 
 def train_step(engine, step):
     samples = ragged_samples(5, seed=step)
-    scores = engine.accumulate(samples, sft_loss(samples))
-    return -torch.cat([score.logprobs for score in scores]).mean(), torch.tensor(engine.step(1e-2))
+    scores = engine.forward_backward(samples, sft_loss(samples)).scores
+    return -torch.cat([score.logprobs for score in scores]).mean(), torch.tensor(engine.optim_step(1e-2))
 
 
 def compare_with_one_process(layout, chunks=None):
     """Relative errors, the worst of three steps and of all factors, and the number of replicas that differ."""
+    chunks = chunks or megatron_chunks(layout)
     ours, oracle = megatron_engine(layout, chunks), oracle_engine(layout)
-    base = {name: value.clone() for name, value in _base_state(ours)}
+    base = {name: value.clone() for name, value in _base_state(chunks)}
     errors = {"start": worst_error(ours.weights(), oracle.weights()), "loss": 0.0, "grad_norm": 0.0}
     for step in range(3):
         for name, *pair in zip(("loss", "grad_norm"), train_step(ours, step), train_step(oracle, step), strict=True):
             errors[name] = max(errors[name], relative_error(*pair))
     scoring = Scoring(temperature=0.7, entropy=True)
-    scores = [engine.score(ragged_samples(3), scoring) for engine in (ours, oracle)]
+    scores = [engine.forward(ragged_samples(3), scoring) for engine in (ours, oracle)]
     for name in ("logprobs", "entropy"):
         errors[name] = relative_error(*(torch.cat([getattr(s, name) for s in each]) for each in scores))
     errors["adapter"] = worst_error(ours.weights(), oracle.weights())
     errors["gradients"] = worst_error(ours.optimizer_state().first_moments, oracle.optimizer_state().first_moments)
-    changed = [name for name, value in _base_state(ours) if not torch.equal(value, base[name])]
-    return {"errors": errors, "unequal_replicas": unequal_replicas(ours), "changed_base": changed}
+    changed = [name for name, value in _base_state(chunks) if not torch.equal(value, base[name])]
+    return {"errors": errors, "unequal_replicas": unequal_replicas(chunks), "changed_base": changed}
 
 
-def unequal_replicas(engine):
+def unequal_replicas(chunks):
     local = {
         adapter.layout.part_key(factor): adapter.factor(factor).detach().cpu().numpy().tobytes()
-        for adapter in engine.adapters
+        for adapter in adapters_of(chunks)
         for factor in FACTORS
     }
     return sum(theirs.get(key, value) != value for theirs in gather_objects(local) for key, value in local.items())
 
 
-def _base_state(engine):
-    for index, chunk in enumerate(engine.chunks):
+def _base_state(chunks):
+    for index, chunk in enumerate(chunks):
         for name, value in chunk.state_dict().items():
             if "adapter" not in name and "_extra_state" not in name:
                 yield f"{index}.{name}", value

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from lora_bridge.adapters.transfer import collect_weights
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.protocol import Scoring
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.rehearsal.miniature import byte_tokenizer
-from lora_bridge.tasks.grpo.advantages import group_advantages
 from lora_bridge.tasks.grpo.learner import Episode, Learner
+from lora_bridge.tasks.grpo.losses import group_advantages
+from tests.engines.tiny_engines import gradients
 from tests.tiny_models import VOCABULARY, tiny_model
 
 MAX_NEW_TOKENS = 12
@@ -52,7 +52,7 @@ def fixed_groups(engine, *, scaled=True):
         advantages = group_advantages(rewards, scaled=scaled)
         groups.append([Episode(sample, None, advantage) for sample, advantage in zip(samples, advantages, strict=True)])
     episodes = [episode for group in groups for episode in group]
-    scores = iter(engine.score([episode.sample for episode in episodes], Scoring(TEMPERATURE)))
+    scores = iter(engine.forward([episode.sample for episode in episodes], Scoring(TEMPERATURE)))
 
     def sampled(episode):
         noise = torch.from_numpy(random.normal(scale=0.6, size=episode.sample.num_supervised)).float()
@@ -70,13 +70,13 @@ class Recorder:
     def __getattr__(self, name):
         return getattr(self.engine, name)
 
-    def accumulate(self, samples, loss, scoring):
-        scores = self.engine.accumulate(samples, loss, scoring)
+    def forward_backward(self, samples, loss, scoring):
+        result = self.engine.forward_backward(samples, loss, scoring)
         self.samples.append(samples)
         self.values.append(self.engine.weights())
-        self.gradients.append(collect_weights(self.engine.adapters, sharded=False, value_of=lambda p: p.grad))
-        return scores
+        self.gradients.append(gradients(self.engine.model))
+        return result
 
 
-def learn(engine, groups, lr=1e-2, reference=None, **grpo):
-    return Learner(tiny_recipe(grpo=grpo), engine).learn(groups, lr, reference)
+def learn(engine, groups, lr=1e-2, **grpo):
+    return Learner(tiny_recipe(grpo=grpo), engine).learn(groups, lr)

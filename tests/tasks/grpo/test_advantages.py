@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lora_bridge.tasks.grpo.advantages import group_advantages
+from lora_bridge.tasks.grpo.losses import group_advantages
 
 
 @pytest.mark.parametrize("scaled", [True, False])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from lora_bridge.rehearsal.miniature import byte_tokenizer
-from tests.sampling.policies import SPEC, tiny_engine
+from tests.engines.tiny_engines import SPEC, tiny_engine
 from tests.tasks.grpo.steps import MAX_NEW_TOKENS, TEMPERATURE, Recorder, fixed_groups, learn
 from tests.tiny_models import relative_error, tiny_model
 

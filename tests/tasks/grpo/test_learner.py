@@ -10,7 +10,7 @@ import torch
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.huggingface.packing import pack_samples
 from lora_bridge.engines.protocol import Scoring
-from tests.sampling.policies import adapted, full_logits, tiny_engine
+from tests.engines.tiny_engines import adapted, full_logits, tiny_engine
 from tests.tasks.grpo.steps import TEMPERATURE, Recorder, fixed_groups, learn
 from tests.tiny_models import plain_logprobs, relative_error, tiny_model, worst_error
 
@@ -37,7 +37,9 @@ def test_a_shared_prompt_gives_what_whole_sequences_give(family, recompute, grou
     assert len(pack_samples(samples, torch.device("cpu")).token_ids_T) == len(distinct_starts)
 
     engine = Recorder(tiny_engine(family, micro_batch_size=len(samples), recompute=recompute))
-    scores = engine.accumulate(samples, lambda index, logprobs: logprobs.sum() * math.sin(index), Scoring())
+    scores = engine.forward_backward(
+        samples, lambda index, logprobs: logprobs.sum() * math.sin(index), Scoring()
+    ).scores
     oracle = adapted(tiny_model(family))
     for index, (sample, score) in enumerate(zip(samples, scores, strict=True)):
         logprobs = plain_logprobs(oracle, sample)

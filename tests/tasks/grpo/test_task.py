@@ -10,7 +10,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.rehearsal.miniature import byte_tokenizer
 from lora_bridge.trainer.building import build_engine, build_task
 from lora_bridge.trainer.run import run_recipe
-from tests.sampling.policies import adapted
+from tests.engines.tiny_engines import adapted
 from tests.tasks.grpo.steps import MAX_NEW_TOKENS, Recorder, save_model, tiny_recipe
 from tests.tiny_models import tiny_model, worst_error
 
@@ -88,7 +88,7 @@ def test_the_reference_after_a_warm_start_is_that_adapter(model, tmp_path):
         first, second = (task.train_step(step, 1e-2).metrics for step in (1, 2))
         assert first["kl"] < 1e-9 < 1e-3 < second["kl"]
         assert second["logprob_gap"] < 1e-4
-        assert worst_error(task.reference, start) == 0 < worst_error(task.engine.values[1], start)
+        assert worst_error(task.engine.weights("reference"), start) == 0 < worst_error(task.engine.values[1], start)
 
 
 def test_only_truncated_completions_are_masked(model, tmp_path):

@@ -10,14 +10,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from lora_bridge import inject
 from lora_bridge.distributed import gather_objects
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.loading import load_model
+from lora_bridge.engines.processes import join_processes
 from lora_bridge.errors import UserError
-from lora_bridge.planning.capacity import model_source
-from lora_bridge.planning.engine_choice import join_processes
+from lora_bridge.models.sites import AdapterInit
+from lora_bridge.planning.settings import engine_settings, model_source
 from lora_bridge.tasks.grpo.learner import Learner
-from lora_bridge.trainer.building import build_engine, build_task, engine_settings, recipe_injector
+from lora_bridge.trainer.building import build_engine, build_task
 from tests.rollouts.loopback_server import LoopbackServer
 from tests.tasks.grpo.steps import fixed_groups, tiny_recipe
 from tests.tiny_models import randomise_b, tiny_model, worst_error
@@ -51,14 +53,16 @@ def check_layout(folder, name):
         train={"recompute": recompute, "batch_size": 3, "max_grad_norm": None},
         grpo={"loss": loss, "kl_coef": 0.1, "routing_replay": True},
     )
-    model = load_model(model_source(recipe.model), torch.device("cpu"))
-    oracle = TransformersEngine(model, recipe_injector(recipe, show=False), engine_settings(recipe), alone=True)
+    model = inject(load_model(model_source(recipe.model), torch.device("cpu")), recipe.lora_spec())
+    oracle = TransformersEngine(model, engine_settings(recipe))
     engine = build_engine(recipe, engine_name)
-    reference = randomise_b(model, seed=2)
+    reference = AdapterInit.from_weights(randomise_b(model, seed=2))
     engine.load_weights(randomise_b(model))
+    for each in (engine, oracle):
+        each.add_adapter("start", reference)
     groups = fixed_groups(oracle)
-    for given, start in ((groups, None), (with_random_routes(groups), reference), (groups[:1], None)):
-        actual, expected = (Learner(recipe, each).learn(given, 1e-2, start) for each in (engine, oracle))
+    for given, start in ((groups, None), (with_random_routes(groups), "start"), (groups[:1], None)):
+        actual, expected = (Learner(recipe, each, start).learn(given, 1e-2) for each in (engine, oracle))
         assert actual == pytest.approx(expected, rel=1e-4), (name, actual, expected)
         # AdamW's first moments are a weighted sum of the gradients so far.
         error = worst_error(*(each.optimizer_state().first_moments for each in (engine, oracle)))

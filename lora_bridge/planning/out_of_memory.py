@@ -13,27 +13,31 @@ _SYMPTOMS = ("out of memory", "can't allocate memory", "not enough memory", "bad
 
 
 @contextmanager
-def explain_out_of_memory(recipe: Recipe, *, loading: bool) -> Iterator[None]:
+def explain_out_of_memory(recipe: Recipe, rollout_backend: str | None, *, loading: bool) -> Iterator[None]:
+    """Turns an out-of-memory error in the block into a UserError that lists the settings to change."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         is_named = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if not is_named and not any(symptom in str(error).lower() for symptom in _SYMPTOMS):
             raise
-        remedies = _smaller_model(recipe) if loading else _smaller_step(recipe) + _smaller_model(recipe)
+        remedies = (
+            _smaller_model(recipe) if loading else _smaller_step(recipe, rollout_backend) + _smaller_model(recipe)
+        )
         heading = f"Out of memory while {'loading the model' if loading else 'training'}. Try, in this order:"
         raise UserError("\n  ".join([heading, *remedies]) + f"\n{type(error).__name__}: {error}") from None
 
 
-def _smaller_step(recipe: Recipe) -> list[str]:
-    train, rollout = recipe.train, recipe.rollout
-    samples_here = recipe.task == "grpo" and rollout.backend == "local"
+def _smaller_step(recipe: Recipe, rollout_backend: str | None) -> list[str]:
+    train = recipe.train
+    rollout = recipe.rollout
+    samples_here = rollout_backend == "local"
     remedies = {
         f"lower train.micro_batch_size (now {train.micro_batch_size})": train.micro_batch_size > 1,
         f"lower rollout.batch_size (now {rollout.batch_size})": samples_here and rollout.batch_size > 1,
         "set train.recompute=true": train.recompute is not True,
         f"lower data.max_length (now {recipe.data.max_length})": True,
-        "lower rollout.max_new_tokens": recipe.task != "sft",
+        "lower rollout.max_new_tokens": rollout_backend is not None,
     }
     return [remedy for remedy, applies in remedies.items() if applies]
 

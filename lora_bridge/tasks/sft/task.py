@@ -1,0 +1,120 @@
+"""An SFT step, its held-out loss, and the sample answer that a run can show before and after training."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lora_bridge.console import log
+from lora_bridge.data.order import batch_indices
+from lora_bridge.data.sample import Sample
+from lora_bridge.data.sft import load_sft_data
+from lora_bridge.engines.base import Engine
+from lora_bridge.engines.protocol import Loss, TokenScores
+from lora_bridge.progress import WorkProgress
+from lora_bridge.recipe.schema import Recipe
+from lora_bridge.sampling.protocol import Decoding, Request
+from lora_bridge.tasks.protocol import StepResult, Task, TaskContext
+
+# Held-out rows go to the engine this many micro-batches a rank at a time: enough to fill a pipeline, and few enough
+# for progress to show.
+_EVAL_MICRO_BATCHES = 16
+_ANSWER_TOKENS = 48
+_SHOWN_PROMPT_CHARACTERS = 300
+
+
+def cross_entropy(samples: Sequence[Sample]) -> Loss:
+    """Returns the loss that is the mean negative log-likelihood of all the supervised tokens of `samples`."""
+    num_tokens = sum(sample.num_supervised for sample in samples)
+    return lambda _, logprobs: -logprobs.sum() / num_tokens
+
+
+class SftTask(Task):
+    engine: Engine
+
+    def __init__(self, recipe: Recipe, context: TaskContext) -> None:
+        self.recipe = recipe
+        self.tokenizer = context.tokenizer
+        self.stop_token_ids = context.stop_token_ids
+        self.is_trained = False
+        self.data = load_sft_data(recipe.data, self.tokenizer, stop_token_ids=self.stop_token_ids)
+        self.fingerprint = self.data.train.fingerprint
+        log(f"Training data: {self.data.train.summary()}")
+        if self.data.eval is not None:
+            log(f"Held-out data: {self.data.eval.summary()}")
+
+    def start(self, engine: Engine) -> None:
+        self.engine = engine
+        self._show_answer("before training", with_prompt=True)
+
+    def train_step(self, step: int, lr: float) -> StepResult:
+        train = self.recipe.train
+        rows = self.data.train
+        indices = batch_indices(len(rows), train.batch_size, step, seed=train.seed, shuffle=self.recipe.data.shuffle)
+        samples = [rows[index] for index in indices]
+        num_tokens = sum(sample.num_supervised for sample in samples)
+        scores = self.engine.forward_backward(samples, cross_entropy(samples)).scores
+        grad_norm = self.engine.optim_step(lr)
+        self.is_trained = step == train.steps
+        metrics = {"loss": _total_loss(scores) / num_tokens, "grad_norm": grad_norm, "tokens": num_tokens}
+        return StepResult(metrics, sum(map(len, samples)))
+
+    def evaluate(self) -> dict[str, float]:
+        if self.is_trained:  # The loop evaluates after the last step, outside that step's time.
+            self._show_answer("after training", with_prompt=False)
+        rows = self.data.eval
+        if rows is None:
+            return {}
+        progress = WorkProgress("Held-out loss", len(rows), "rows")
+        rows_at_once = _EVAL_MICRO_BATCHES * self.recipe.train.micro_batch_size * self.engine.world.size
+        total = 0.0
+        num_supervised = num_processed = 0
+        for start in range(0, len(rows), rows_at_once):
+            samples = rows[start : start + rows_at_once]
+            total += _total_loss(self.engine.forward(samples))
+            num_supervised += sum(sample.num_supervised for sample in samples)
+            num_processed += sum(map(len, samples))
+            progress.update(start + len(samples), num_processed)
+        return {"eval_loss": total / num_supervised}
+
+    def shorten_rows(self, max_length: int) -> None:
+        self.data = replace(self.data, train=self.data.train.map(partial(_last_window, max_length)))
+
+    def _show_answer(self, when: str, *, with_prompt: bool) -> None:
+        if not self.recipe.log.sample_answer:
+            return
+        if reason := self.engine.sampling_unsupported_reason():
+            log(f"No sample answer {when}. {reason}")
+            return
+        sample = (self.data.eval or self.data.train)[0]
+        prompt = sample.token_ids[: sample.supervised.argmax()]
+        decoding = Decoding(_ANSWER_TOKENS, self.stop_token_ids, temperature=0)
+        ((answer,),) = self.engine.sample([Request(prompt, seeds=[0])], decoding)
+        self.engine.release_sampler()
+        if with_prompt:
+            log(f"{'Held-out' if self.data.eval else 'Training'} prompt: {self._one_line(prompt, keep_end=True)}")
+        log(f"Answer {when}: {self._one_line(answer.token_ids)}{' ...' if answer.truncated else ''}")
+
+    def _one_line(self, token_ids: NDArray[np.integer], *, keep_end: bool = False) -> str:
+        """Decodes tokens for display, without special tokens or line breaks."""
+        special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        pieces = groupby(token_ids.tolist(), special.__contains__)
+        plain = [list(piece) for is_special, piece in pieces if not is_special]
+        text = " ".join(" ".join(self.tokenizer.decode(p, clean_up_tokenization_spaces=False) for p in plain).split())
+        is_cut = keep_end and len(text) > _SHOWN_PROMPT_CHARACTERS
+        return f"... {text[-_SHOWN_PROMPT_CHARACTERS:]}" if is_cut else text
+
+
+def _last_window(max_length: int, sample: Sample) -> Sample:
+    """Returns at most `max_length` tokens of `sample`, with its last supervised token among them."""
+    end = max(max_length, len(sample) - int(sample.supervised[::-1].argmax()))
+    supervised = sample.supervised[end - max_length : end].copy()
+    supervised[0] = False
+    return Sample(sample.token_ids[end - max_length : end], supervised)
+
+
+def _total_loss(scores: Sequence[TokenScores]) -> float:
+    return -sum(float(score.logprobs.double().sum()) for score in scores)
