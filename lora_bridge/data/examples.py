@@ -2,13 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lora_bridge.data.columns import ColumnRoles, cell, usual_completion, with_plain_names
 from lora_bridge.data.messages import Conversation, as_conversation, as_objects, as_structure, as_text
 from lora_bridge.data.rows import RowError
-from lora_bridge.data.sources import Source
 from lora_bridge.recipe.schema import DataSection
 
 _MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:', re.IGNORECASE)
@@ -142,17 +140,3 @@ def parse_question(values: dict[str, Any], roles: ColumnRoles, section: DataSect
             raise RowError(f"field {roles.label!r} is empty. Give the label, or remove the row.")
     fields = {name: value for name, value in values.items() if name not in (roles.messages, roles.prompt)}
     return Question(conversation, label, {**fields, "prompt": asked[-1]})
-
-
-def read_sft_examples(source: Source, section: DataSection) -> Iterator[tuple[str, Conversation | str]]:
-    """Is the old name of `SFT_ROWS.read`."""
-    from lora_bridge.data.sft import SFT_ROWS
-
-    return SFT_ROWS.read(source, section)
-
-
-def read_questions(source: Source, section: DataSection) -> Iterator[tuple[str, Question]]:
-    """Is the old name of `PROMPT_ROWS.read`."""
-    from lora_bridge.data.prompts import PROMPT_ROWS
-
-    return PROMPT_ROWS.read(source, section)

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-import torch.distributed as dist
 
 from lora_bridge.adapters.weights import AdapterWeights
-from lora_bridge.distributed import on_first_rank
+from lora_bridge.distributed import World
 from lora_bridge.errors import UserError
 from lora_bridge.progress import WorkProgress
 from lora_bridge.rollouts.connection import Connection, RefusedError
@@ -31,6 +30,8 @@ class ServerSampler:
     `export` writes an adapter into `folder` in the server's format. The server must see that folder under the same
     path, and other runs may share it. `name_file` belongs to this run alone. It holds the name of the loaded adapter,
     so that a restart can remove what a killed process left.
+
+    Every rank of `world`, by default the whole run, must make the same calls.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class ServerSampler:
         *,
         vocabulary_size: int,
         concurrency: int,
+        world: World | None = None,
     ) -> None:
         self._api = api
         self._connection = connection
@@ -51,21 +53,22 @@ class ServerSampler:
         self._name_file = name_file
         self._vocabulary_size = vocabulary_size
         self._concurrency = concurrency
+        self._world = world or World.current()
         self._adapter: str | None = None
 
     def connect(self) -> None:
         """Checks that the server answers, and removes any adapter that a killed start of this run left on it."""
-        _on_first_rank_with_heartbeat(self._connect)
+        _on_first_rank_with_heartbeat(self._world, self._connect)
 
     def update(self, weights: Callable[[], AdapterWeights]) -> None:
         """Replaces the server's adapter with `weights()`. Every rank must call this, since all help to gather them."""
         values = weights()
-        _on_first_rank_with_heartbeat(lambda: self._replace_adapter(values))
+        _on_first_rank_with_heartbeat(self._world, lambda: self._replace_adapter(values))
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
         """Returns one completion for each seed of each request, on every rank."""
         rows = [(request, seed) for request in requests for seed in request.seeds]
-        completions = _on_first_rank_with_heartbeat(lambda: self._generate_all(rows, decoding))
+        completions = _on_first_rank_with_heartbeat(self._world, lambda: self._generate_all(rows, decoding))
         ordered = (completions[index] for index in range(len(rows)))
         return [[next(ordered) for _ in request.seeds] for request in requests]
 
@@ -162,15 +165,15 @@ class ServerSampler:
         )
 
 
-def _on_first_rank_with_heartbeat(action: Callable[[], _Result]) -> _Result:
+def _on_first_rank_with_heartbeat(world: World, action: Callable[[], _Result]) -> _Result:
     """Runs `action` on rank 0 and returns its result on every rank, however long it takes.
 
     It runs in a thread while the ranks exchange a message twice a minute, so no collective reaches its timeout.
     """
-    if not dist.is_initialized():
+    if world.size == 1:
         return action()
     with ThreadPool(1) as pool:
-        job = pool.apply_async(action) if dist.get_rank() == 0 else None
+        job = pool.apply_async(action) if world.is_first else None
 
         def poll() -> list[_Result]:
             assert job is not None
@@ -178,5 +181,5 @@ def _on_first_rank_with_heartbeat(action: Callable[[], _Result]) -> _Result:
             return [job.get()] if job.ready() else []
 
         while True:
-            if results := on_first_rank(poll):
+            if results := world.on_first(poll):
                 return results[0]

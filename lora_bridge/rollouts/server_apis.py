@@ -90,4 +90,3 @@ SERVER_APIS = {
         parse_reply=_parse_sglang_reply,
     ),
 }
-DIALECTS = SERVER_APIS  # the old name

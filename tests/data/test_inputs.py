@@ -11,7 +11,7 @@ import pytest
 from lora_bridge.data import json_rows
 from lora_bridge.data.check import check_data
 from lora_bridge.data.rows import MAX_ROW_CHARS
-from lora_bridge.data.sft import load_sft_data
+from lora_bridge.data.sft import SFT_ROWS, load_sft_data
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import DataSection
 from tests.data.tiny_tokenizer import chat, load_rows, supervised_texts
@@ -65,7 +65,7 @@ def test_file_forms(name, tmp_path, tokenizer, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     write(tmp_path / name, FORMS[name])
     section = DataSection(path=f"~/{name}")
-    check_data(section, "sft")
+    check_data(section, SFT_ROWS)
     data = load_sft_data(section, tokenizer).train
     assert_pairs(data, tokenizer)
     assert data.fingerprint == load_rows(tmp_path, ROWS, tokenizer).fingerprint
@@ -165,7 +165,7 @@ BAD = {
 def test_bad_files_are_named(name, tmp_path, tokenizer):
     content, message = BAD[name]
     section = DataSection(path=write(tmp_path / name, content))
-    for read in (lambda: check_data(section, "sft"), lambda: load_sft_data(section, tokenizer)):
+    for read in (lambda: check_data(section, SFT_ROWS), lambda: load_sft_data(section, tokenizer)):
         with pytest.raises(UserError, match=message) as caught:
             read()
         assert name in str(caught.value)
@@ -174,15 +174,15 @@ def test_bad_files_are_named(name, tmp_path, tokenizer):
 @pytest.mark.parametrize(("name", "start"), [("big.jsonl", '{"text": "'), ("big.csv", "text\n")])
 def test_row_size_limit(name, start, tmp_path):
     with pytest.raises(UserError, match="over the limit"):
-        check_data(DataSection(path=write(tmp_path / name, start + "x" * (MAX_ROW_CHARS + 1))), "sft")
+        check_data(DataSection(path=write(tmp_path / name, start + "x" * (MAX_ROW_CHARS + 1))), SFT_ROWS)
 
 
 def test_missing_file_names_its_neighbour(tmp_path):
     path = write(tmp_path / "train.jsonl", JSONL)
     with pytest.raises(UserError, match=r"data.eval_path: there is no file .* Did you mean 'train.jsonl'"):
-        check_data(DataSection(path=path, eval_path=str(tmp_path / "trian.jsonl")), "sft")
+        check_data(DataSection(path=path, eval_path=str(tmp_path / "trian.jsonl")), SFT_ROWS)
     with pytest.raises(UserError, match="has no splits"):
-        check_data(DataSection(path=path, eval_split="test"), "sft")
+        check_data(DataSection(path=path, eval_split="test"), SFT_ROWS)
 
 
 def test_data_set_folder(tmp_path, tokenizer, monkeypatch):

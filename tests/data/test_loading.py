@@ -164,7 +164,7 @@ def test_checking_imports_nothing_heavy():
     code = """
 import sys
 from lora_bridge.data import check, order, prompts, sft
-check.check_data(sft.DataSection(path="generated:orders", eval_path="owner/name"), "sft")
+check.check_data(sft.DataSection(path="generated:orders", eval_path="owner/name"), sft.SFT_ROWS)
 assert not {"torch", "transformers", "datasets", "pyarrow"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
