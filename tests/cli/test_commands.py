@@ -33,17 +33,23 @@ def test_overrides_go_before_between_and_after_flags(capsys):
     assert (lora["rank"], lora["alpha"]) == (4, 3)
 
 
-@pytest.mark.parametrize("flags", [[], ["--rehearse"]])
-def test_train_hands_the_recipe_over_and_returns_the_status(monkeypatch, flags):
+@pytest.mark.parametrize(("flags", "expected"), [([], ["run"]), (["--rehearse"], ["check", "rehearse"])])
+def test_train_hands_the_recipe_over_and_returns_the_status(monkeypatch, flags, expected):
     calls = []
 
-    def run_recipe(recipe, rehearse):
-        calls.append((recipe.train.steps, rehearse))
-        return 7
+    def recording(name):
+        def call(recipe):
+            calls.append((name, recipe.train.steps))
+            return 7
 
-    monkeypatch.setitem(sys.modules, "lora_bridge.trainer.run", SimpleNamespace(run_recipe=run_recipe))
+        return call
+
+    run = SimpleNamespace(run_recipe=recording("run"), check_settings=recording("check"))
+    rehearse = SimpleNamespace(rehearse_recipe=recording("rehearse"))
+    monkeypatch.setitem(sys.modules, "lora_bridge.trainer.run", run)
+    monkeypatch.setitem(sys.modules, "lora_bridge.rehearsal.rehearse", rehearse)
     assert main(["train", "--recipe=r.yaml", *flags, "train.steps=3"]) == 7
-    assert calls == [(3, bool(flags))]
+    assert calls == [(name, 3) for name in expected]
 
 
 def test_recipes_lists_names_with_descriptions(capsys, monkeypatch, tmp_path):
