@@ -17,12 +17,16 @@ class WorkProgress:
         self._label, self._total, self._unit = label, total, unit
         self._start = self._last_line = time.monotonic()
 
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
+
     def update(self, done: int, tokens: int, fraction: float | None = None) -> None:
         """Records the items and tokens so far. `fraction` is the share of the work done, if not `done / total`."""
-        now = time.monotonic()
-        if now - self._last_line < _SECONDS_BETWEEN_LINES:
+        if not self.is_due:
             return
-        self._last_line, seconds = now, now - self._start
+        self._last_line = time.monotonic()
+        seconds = self._last_line - self._start
         fraction = done / self._total if fraction is None else fraction
         text = f"{self._label}: {done}/{self._total} {self._unit}  {tokens / seconds:,.0f} tokens/s"
         if fraction:

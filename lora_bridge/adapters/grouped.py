@@ -1,13 +1,13 @@
-"""The grouped product: each run of rows times its own expert's matrix.
+"""The grouped GEMM: each expert's rows times that expert's matrix.
 
-Shapes: T routed tokens, sorted by expert; E experts; I input features; O output features.
+Shapes: T routed tokens, sorted by expert; E experts; I input features; O output features; R rank.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -37,6 +37,14 @@ class TokenGroups:
         return [end - start for start, end in pairwise([0, *self.offsets_E.tolist()])]
 
 
+class LowRank(NamedTuple):
+    """An adapter's term, `scale * hidden @ b.T`, for a base GEMM to add. `b_EOR` has one expert if B is shared."""
+
+    hidden_TR: Tensor
+    b_EOR: Tensor
+    scale: float
+
+
 # (x_TI, weight_EOI, groups) -> y_TO, differentiable in both tensors. Idle experts get zero gradients.
 GroupedGemm = Callable[[Tensor, Tensor, TokenGroups], Tensor]
 
@@ -51,21 +59,21 @@ class FusedGemm(ABC):
 
 
 def multiply_add(
-    product: GroupedGemm, x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups, add_TO: Tensor | None
+    gemm: GroupedGemm, x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups, add_TO: Tensor | None
 ) -> Tensor:
-    """The product in the dtype of `x_TI`, plus `add_TO` if there is one."""
-    if isinstance(product, FusedGemm):
-        return product(x_TI, weight_EOI, groups, add_TO)
-    y_TO = product(x_TI, weight_EOI.to(x_TI.dtype), groups)
+    """Runs `gemm` in the dtype of `x_TI`, and adds `add_TO` if there is one."""
+    if isinstance(gemm, FusedGemm):
+        return gemm(x_TI, weight_EOI, groups, add_TO)
+    y_TO = gemm(x_TI, weight_EOI.to(x_TI.dtype), groups)
     if add_TO is None:
         return y_TO
-    return y_TO.add_(add_TO) if product is torch_gemm else add_TO + y_TO  # a vendor's result may be in use
+    return y_TO.add_(add_TO) if gemm is torch_gemm else add_TO + y_TO  # a vendor's result may be in use
 
 
 def loop_gemm(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:
-    """One plain product per expert: the oracle for every other backend, and the last resort."""
-    runs = x_TI.split(groups.counts)
-    return torch.cat([run @ weight.T for run, weight in zip(runs, weight_EOI.unbind(), strict=True)])
+    """One plain matmul per expert. This is the oracle for every other backend, and the last resort."""
+    parts = x_TI.split(groups.counts)
+    return torch.cat([rows @ weight.T for rows, weight in zip(parts, weight_EOI.unbind(), strict=True)])
 
 
 def torch_gemm(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:

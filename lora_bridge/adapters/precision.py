@@ -1,4 +1,4 @@
-"""The dtype that products run in."""
+"""The dtype that matmuls run in."""
 
 from functools import cache
 
@@ -7,7 +7,7 @@ import torch
 
 @cache
 def matmul_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """`dtype`, or fp32 on a CPU without instructions for it, where torch emulates it up to 200 times slower."""
+    """Returns `dtype`, or fp32 on a CPU without instructions for it, where torch emulates it up to 200 times slower."""
     if device.type != "cpu":
         return dtype
     if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():

@@ -3,7 +3,6 @@
 Shapes: T tokens; E experts; I input features; O output features.
 """
 
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -25,32 +24,33 @@ _Trial = Callable[[Callable[..., Tensor]], Tensor]
 
 
 class WrongResultError(RuntimeError):
-    """A product ran, and gave other numbers than the loop."""
+    """A fast implementation ran, and gave other numbers than the plain one."""
 
 
-def check_gemm(product: GroupedGemm, device: torch.device, dtype: torch.dtype) -> None:
-    """Raises `WrongResultError`, or whatever `product` raises. The caller's modes and random state are untouched."""
-    _in_isolation(lambda: _compare(product, device, dtype), device)
+def check_gemm(gemm: GroupedGemm, device: torch.device, dtype: torch.dtype) -> None:
+    """Raises unless `gemm` gives exactly the loop's results. The caller's modes and random state are untouched."""
+    _in_isolation(lambda: _compare(gemm, device, dtype), device)
 
 
-def stands_in(fast: _Trial, plain: _Trial, device: torch.device, tolerance: float = 1e-5) -> bool:
-    """Whether the results and their gradients agree, relatively. If `fast` raises, that is a warning and a no."""
+def compare_with_reference(fast: _Trial, plain: _Trial, device: torch.device, dtype: torch.dtype) -> None:
+    """Raises `WrongResultError` unless the results, and any gradients, agree to `dtype`'s rounding."""
 
-    def agree() -> bool:
-        pairs = zip(_with_gradients(fast, device), _with_gradients(plain, device), strict=True)
-        return all(bool((ours - expected).norm() <= tolerance * expected.norm()) for ours, expected in pairs)
+    def compare() -> None:
+        for ours, expected in zip(_with_gradients(fast, device), _with_gradients(plain, device), strict=True):
+            if not (ours - expected).norm() <= tolerance(dtype) * expected.norm():
+                error = float((ours - expected).detach().norm() / expected.detach().norm())
+                raise WrongResultError(f"its result differs from the plain code's by {error:.1e}")
 
-    try:
-        return _in_isolation(agree, device)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # a compiler or a vendor's build can raise anything
-        warnings.warn(f"A fused kernel cannot run here, so plain torch does its work. {describe(error)}.", stacklevel=1)
-        return False
+    _in_isolation(compare, device)
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative error that a self-check allows."""
+    return 2e-2 if dtype.itemsize == 2 else 1e-5
 
 
 def describe(error: BaseException) -> str:
-    """The gist of an error from a vendor's code, on one line."""
+    """Returns the gist of an error from a vendor's code, on one line."""
     message = " ".join(str(error).split())[:300].rstrip(".")
     return message if isinstance(error, WrongResultError) else f"{type(error).__name__}: {message}"
 
@@ -84,14 +84,14 @@ def _with_gradients(trial: _Trial, device: torch.device) -> list[Tensor]:
     return [result, *torch.autograd.grad(result, inputs, draw(*result.shape), materialize_grads=True)]
 
 
-def _compare(product: GroupedGemm, device: torch.device, dtype: torch.dtype) -> None:
+def _compare(gemm: GroupedGemm, device: torch.device, dtype: torch.dtype) -> None:
     expected = _results(loop_gemm, torch.device("cpu"), torch.float32)
-    for name, result in _results(product, device, dtype).items():
+    for name, result in _results(gemm, device, dtype).items():
         if result.dtype != dtype or not torch.equal(result.cpu().float(), expected[name]):
             raise WrongResultError(f"its {name} differs from the loop's")
 
 
-def _results(product: GroupedGemm, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+def _results(gemm: GroupedGemm, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> Tensor:
@@ -100,10 +100,10 @@ def _results(product: GroupedGemm, device: torch.device, dtype: torch.dtype) -> 
     x_TI = draw(sum(_COUNTS), _IN_FEATURES).requires_grad_()
     weight_EOI = draw(len(_COUNTS), _OUT_FEATURES, _IN_FEATURES).requires_grad_()
     groups = TokenGroups.from_counts(_COUNTS, device)
-    y_TO = product(x_TI, weight_EOI, groups)
+    y_TO = gemm(x_TI, weight_EOI, groups)
     grad_TI, grad_EOI = torch.autograd.grad(y_TO, (x_TI, weight_EOI), draw(*y_TO.shape))
     with torch.no_grad():
-        inferred_TO = product(x_TI, weight_EOI, groups)
+        inferred_TO = gemm(x_TI, weight_EOI, groups)
     return {
         "output": y_TO.detach(),
         "input gradient": grad_TI,

@@ -2,7 +2,8 @@
 
 import contextlib
 import platform
-from importlib import metadata
+from dataclasses import asdict
+from importlib import import_module, metadata
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from lora_bridge.adapters.self_check import describe
 from lora_bridge.errors import UserError
 from lora_bridge.ops.backends import choose_backend, try_every_backend
+from lora_bridge.ops.registry import FAST_PATHS
 from lora_bridge.vendors.rocm import install_rocm_fallback
 from lora_bridge.vendors.te_gemm import PublicGemm, import_grouped_linear, installed_arguments
 
@@ -26,11 +28,13 @@ _PACKAGES = (
     "torch-npu",
     "mindspeed",
 )
+# Importing these registers every fast path.
+_FAST_PATH_MODULES = ("sampling.sampler", "models.huggingface.norms", "quant.mxfp4")
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
 def training_device() -> torch.device:
-    """This machine's accelerator, or else the CPU. Megatron has no use for Apple's GPU, so that counts as none."""
+    """Returns this machine's accelerator, or else the CPU. Apple's GPU counts as none: Megatron cannot use it."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return torch.device("cpu") if accelerator is None or accelerator.type == "mps" else accelerator
 
@@ -41,6 +45,7 @@ def diagnose(device: torch.device) -> dict[str, Any]:
         "versions": {package: _version(package) for package in _PACKAGES},
         "transformer_engine": _transformer_engine(),
         "backends": {name: _backends(device, getattr(torch, name)) for name in _DTYPES},
+        "fast_paths": _fast_paths(device),
         "fallbacks": _fallbacks(device),
     }
 
@@ -88,13 +93,7 @@ def _transformer_engine() -> dict[str, Any]:
 
 
 def _backends(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    checks = {
-        name: {
-            "result": "passed" if trial.product else "wrong" if trial.wrong else "unusable",
-            "problem": trial.problem,
-        }
-        for name, trial in try_every_backend(device, dtype).items()
-    }
+    checks = {name: asdict(trial.outcome) for name, trial in try_every_backend(device, dtype).items()}
     try:
         name, reasons = choose_backend("auto", device, dtype)
     except UserError as error:
@@ -102,9 +101,18 @@ def _backends(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     return {"auto": name, "reasons": list(reasons), "self_checks": checks}
 
 
+def _fast_paths(device: torch.device) -> dict[str, Any]:
+    """Checks each registered fast path in bf16, which is what recipes train in."""
+    for module in _FAST_PATH_MODULES:
+        import_module(f"lora_bridge.{module}")
+    outcomes = {name: path.report(device, torch.bfloat16) for name, path in sorted(FAST_PATHS.items())}
+    unchecked = {"result": "deferred", "problem": "it is checked against the model, when a run starts"}
+    return {name: unchecked if outcome is None else asdict(outcome) for name, outcome in outcomes.items()}
+
+
 def _fallbacks(device: torch.device) -> list[str]:
     trials = [trial for name in _DTYPES for trial in try_every_backend(device, getattr(torch, name)).values()]
-    fallbacks = sorted({str(trial.product) for trial in trials if isinstance(trial.product, PublicGemm)})
+    fallbacks = sorted({str(trial.gemm) for trial in trials if isinstance(trial.gemm, PublicGemm)})
     if install_rocm_fallback():
         fallbacks.append("Bias gradients that hipBLASLt cannot fuse are summed apart, in fp32.")
     return fallbacks

@@ -1,4 +1,4 @@
-"""`lora-bridge doctor`."""
+"""`lora-bridge doctor`: prints what this machine has, and which backends and fast paths work on it."""
 
 import argparse
 import contextlib
@@ -15,7 +15,9 @@ _FORMAT_VERSION = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON, for a bug report")
-    parser.epilog = "The exit status is 1 if a backend computes a wrong result, or if none runs in float32."
+    parser.epilog = (
+        "The exit status is 1 if a backend or kernel computes a wrong result, or if no backend runs in float32."
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -24,6 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
     backends = report["backends"]
     results = [check["result"] for found in backends.values() for check in found["self_checks"].values()]
+    results += [check["result"] for check in report["fast_paths"].values()]
     return int("wrong" in results or backends["float32"]["auto"] is None)
 
 
@@ -52,6 +55,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         "Versions": (f"{package:<20}{version or 'not installed'}" for package, version in report["versions"].items()),
         "Transformer Engine": _transformer_engine(**report["transformer_engine"]),
         **{f"Expert backends in {dtype}": _backends(**found) for dtype, found in report["backends"].items()},
+        "Fast paths in bfloat16": (_fast_path(name, **check) for name, check in report["fast_paths"].items()),
         "Fallbacks in force": report["fallbacks"] or ["none"],
     }
     for title, lines in sections.items():
@@ -91,3 +95,7 @@ def _backends(auto: str | None, reasons: list[str], self_checks: dict[str, Any])
     yield f"{'auto':<8}takes {auto or 'none'} ({'; '.join(reasons)})"
     for name, check in self_checks.items():
         yield f"{name:<8}{check['result']}: {check['problem'] or 'output and both gradients are exact'}"
+
+
+def _fast_path(name: str, result: str, problem: str | None) -> str:
+    return f"{name:<30}{result}: {problem or 'it matches the plain code'}"

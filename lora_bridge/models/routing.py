@@ -7,7 +7,7 @@ Shapes: T tokens; K experts per token.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,21 +23,30 @@ Routers = Sequence[tuple[nn.Module, int]]
 
 @contextmanager
 def choosing_experts(routers: Routers, method: str, choose: Callable[[int, Tensor], Tensor]) -> Iterator[None]:
-    """`method` is where a router chooses. `choose` gets the router's index and its own [T, K] choice."""
-    own_methods = [vars(router).get(method) for router, _ in routers]  # an adapted router has a forward of its own
-    for index, (router, num_experts) in enumerate(routers):
-        setattr(router, method, partial(_intercepted, getattr(router, method), num_experts, partial(choose, index)))
+    """Lets `choose` replace what each router picks in `method`, given the router's index and its own [T, K] choice."""
+    with ExitStack() as stack:
+        for index, (router, num_experts) in enumerate(routers):
+            stack.enter_context(
+                wrapped_method(router, method, partial(_intercepted, num_experts, partial(choose, index)))
+            )
+        yield
+
+
+@contextmanager
+def wrapped_method(module: nn.Module, name: str, wrapper: Callable) -> Iterator[None]:
+    """Sends calls of this one module's method to `wrapper`, with the method as the first argument."""
+    own = vars(module).get(name)  # an adapted router already has a forward of its own
+    setattr(module, name, partial(wrapper, getattr(module, name)))
     try:
         yield
     finally:
-        for (router, _), own in zip(routers, own_methods, strict=True):
-            if own is None:
-                delattr(router, method)
-            else:
-                setattr(router, method, own)
+        if own is None:
+            delattr(module, name)
+        else:
+            setattr(module, name, own)
 
 
-def _intercepted(method: Callable, num_experts: int, choose: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def _intercepted(num_experts: int, choose: Callable, method: Callable, /, *args: Any, **kwargs: Any) -> Any:
     with _InterceptTopK(num_experts, choose) as mode:
         result = method(*args, **kwargs)
     if mode.num_calls != 1:

@@ -1,21 +1,20 @@
-"""Choosing the implementation of the expert product. Each choice is checked once against the loop, then remembered."""
+"""Choosing the backend of the adapters' grouped GEMM. Each is checked once against the loop, then remembered."""
 
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 
 from lora_bridge.adapters.grouped import GroupedGemm, loop_gemm, torch_gemm
-from lora_bridge.adapters.self_check import WrongResultError, check_gemm, describe
+from lora_bridge.adapters.self_check import check_gemm
 from lora_bridge.errors import UserError
+from lora_bridge.ops.registry import KERNEL_DTYPES, Outcome, run_check
 from lora_bridge.ops.triton_gemm import load_triton_gemm
 from lora_bridge.spec import Backend
 from lora_bridge.vendors.te_gemm import load_te_gemm
-
-_KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,9 @@ class _Candidate:
 
 # In the order that `auto` tries them. To torch, a ROCm device is "cuda" too.
 _BACKENDS = {
-    "triton": _Candidate(load_triton_gemm, _KERNEL_DTYPES, auto_devices=("cuda",)),
-    "torch": _Candidate(lambda device, dtype: torch_gemm, _KERNEL_DTYPES),
-    "te": _Candidate(load_te_gemm, _KERNEL_DTYPES, auto_devices=("cuda",)),
+    "triton": _Candidate(load_triton_gemm, KERNEL_DTYPES, auto_devices=("cuda",)),
+    "torch": _Candidate(lambda device, dtype: torch_gemm, KERNEL_DTYPES),
+    "te": _Candidate(load_te_gemm, KERNEL_DTYPES, auto_devices=("cuda",)),
     "loop": _Candidate(lambda device, dtype: loop_gemm),
 }
 
@@ -47,30 +46,28 @@ class BackendChoice(NamedTuple):
         return f"{self.name} ({'; '.join(self.reasons)})"
 
 
-@dataclass(frozen=True)
-class Trial:
-    """A backend's self-check: its `product` if it passed, or else the `problem`. `wrong` means that it miscomputed."""
+class Trial(NamedTuple):
+    """A backend's self-check, with its `gemm` if it passed."""
 
-    product: GroupedGemm | None = None
-    problem: str | None = None
-    wrong: bool = False
+    outcome: Outcome
+    gemm: GroupedGemm | None = None
 
 
 @cache
 def select_gemm(backend: Backend, device: torch.device, dtype: torch.dtype) -> GroupedGemm:
-    """The product that `choose_backend` names. After the first call this is a look-up."""
-    product = try_backend(choose_backend(backend, device, dtype).name, device, dtype).product
-    assert product is not None
-    return product
+    """Returns the grouped GEMM that `choose_backend` names. After the first call this is a look-up."""
+    gemm = try_backend(choose_backend(backend, device, dtype).name, device, dtype).gemm
+    assert gemm is not None
+    return gemm
 
 
 @cache
 def choose_backend(backend: Backend, device: torch.device, dtype: torch.dtype) -> BackendChoice:
-    """The backend that runs, and why. One that was asked for by name and cannot run is a `UserError`."""
+    """Says which backend runs, and why. One that was asked for by name and cannot run is a `UserError`."""
     where = f"{str(dtype).removeprefix('torch.')} on {device.type}"
     if backend == "auto":
         return _choose_automatically(device, dtype, where)
-    if problem := try_backend(backend, device, dtype).problem:
+    if problem := try_backend(backend, device, dtype).outcome.problem:
         raise UserError(f"The {backend!r} backend cannot run in {where}: {problem}. Set lora.backend to 'auto'.")
     return BackendChoice(backend, ("asked for by name", "passed its self-check"))
 
@@ -91,24 +88,17 @@ def try_every_backend(device: torch.device, dtype: torch.dtype) -> dict[str, Tri
 def try_backend(name: str, device: torch.device, dtype: torch.dtype) -> Trial:
     candidate = _BACKENDS[name]
     if not candidate.takes(dtype):
-        return Trial(problem="it has no kernel for this dtype")
-    try:
-        product = candidate.load(device, dtype)
-        check_gemm(product, device, dtype)
-    except torch.OutOfMemoryError:
-        raise  # says nothing about the backend, so it must not be remembered
-    except UserError as error:
-        return Trial(problem=str(error))
-    except Exception as error:  # a broken vendor build can raise anything
-        return Trial(problem=describe(error), wrong=isinstance(error, WrongResultError))
-    return Trial(product)
+        return Trial(Outcome("unusable", "it has no kernel for this dtype"))
+    load = cache(partial(candidate.load, device, dtype))
+    outcome = run_check(lambda: check_gemm(load(), device, dtype))
+    return Trial(outcome, load() if outcome.result == "passed" else None)
 
 
 def _choose_automatically(device: torch.device, dtype: torch.dtype, where: str) -> BackendChoice:
     order = auto_order(device, dtype)
     refusals: list[str] = []
     for name in order:
-        if problem := try_backend(name, device, dtype).problem:
+        if problem := try_backend(name, device, dtype).outcome.problem:
             refusals.append(f"{name} cannot run: {problem}")
             continue
         reasons = (f"auto's order for {where} is {', '.join(order)}", *refusals, f"{name} passed its self-check")

@@ -1,8 +1,8 @@
-"""Causal attention over many runs of tokens in one call of torch's flash kernel, with windows and sinks.
+"""Causal attention over many segments of tokens in one call of torch's flash kernel, with windows and sinks.
 
 The public `varlen_attn` gives no gradient through its log-sum-exp, which sinks need, so this calls its two operators.
 
-Shapes: S runs; Q queries and K keys of all the runs; N query heads; M key heads; D head size.
+Shapes: S segments; Q queries and K keys of all the segments; N query heads; M key heads; D head size.
 """
 
 from itertools import accumulate
@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 
 class Spans(NamedTuple):
-    """Where each run's queries and keys start, and the longest of each. A run's queries are its last keys' tokens."""
+    """Where each segment's queries and keys start, and the longest of each. The queries are the last keys' tokens."""
 
     query_starts: Tensor
     key_starts: Tensor

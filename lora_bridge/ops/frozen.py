@@ -1,20 +1,30 @@
-"""The grouped product with frozen base weights, which are too large to pad, cast or copy as a whole.
+"""The grouped GEMM with frozen base weights, which are too large to pad, cast or copy as a whole.
 
 Shapes: T routed tokens, sorted by expert; E experts; I input features; O output features.
 """
 
+import time
 from abc import ABC, abstractmethod
-from functools import cache
+from collections.abc import Callable, Hashable
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lora_bridge.adapters.grouped import ALIGNMENT, TokenGroups, loop_gemm, torch_gemm
+from lora_bridge.adapters.grouped import ALIGNMENT, LowRank, TokenGroups, loop_gemm, torch_gemm
 from lora_bridge.adapters.precision import matmul_dtype
+from lora_bridge.adapters.self_check import compare_with_reference
+from lora_bridge.ops.registry import FastPath
 
-# Packed experts are unpacked this many elements at a time: on a CPU, few enough to be reused from the allocator.
+# Where the host loops over the experts, it unpacks this many elements at a time: on a CPU, few enough to be reused
+# from the allocator.
 _UNPACKED_ELEMENTS = {"cpu": 2**22, "other": 2**27}
+# With up to this many rows an expert, as in decoding, the time goes into reading weights, and our kernel reads least.
+_FEW_ROWS = 64
+
+# The index of the fastest method, for each kind and size of GEMM that has been timed.
+_fastest: dict[Hashable, int] = {}
 
 
 class PackedStack(nn.Module, ABC):
@@ -29,73 +39,163 @@ class PackedStack(nn.Module, ABC):
         return next(self.buffers()).device
 
     @abstractmethod
-    def unpack(self, experts: slice, dtype: torch.dtype) -> Tensor: ...
+    def unpack(self, experts: slice, dtype: torch.dtype) -> Tensor:
+        """Returns these experts' values."""
+
+    @abstractmethod
+    def kernel(self, dtype: torch.dtype, transposed: bool) -> Callable[..., Tensor] | None:
+        """A GEMM of (x, offsets, low rank) that reads the packed form, if one works here for inputs of `dtype`."""
 
 
 def frozen_gemm(x_TI: Tensor, weight_EOI: Tensor | PackedStack, groups: TokenGroups) -> Tensor:
-    if isinstance(weight_EOI, PackedStack):
-        return _Unpacking.apply(x_TI, weight_EOI, groups)
-    if weight_EOI.requires_grad:  # the user has unfrozen it
-        return loop_gemm(x_TI.to(weight_EOI.dtype), weight_EOI, groups)
+    """Multiplies each expert's rows by its weight. Backward keeps no input, and no unpacked weight."""
+    if isinstance(weight_EOI, Tensor):
+        if weight_EOI.requires_grad:  # the user has unfrozen it
+            return loop_gemm(x_TI.to(weight_EOI.dtype), weight_EOI, groups)
+        if x_TI.is_cuda and weight_EOI.dtype == torch.bfloat16:
+            x_TI = x_TI.bfloat16()  # under autocast a norm hands on fp32
+    return _FrozenGemm.apply(x_TI, weight_EOI, groups)
+
+
+def decode_kernel(x_TI: Tensor, weight_EOI: Tensor | PackedStack) -> Callable[[Tensor, Tensor, LowRank], Tensor] | None:
+    """The kernel that also applies an adapter's B, if this is inference on few rows and that kernel works here."""
+    if torch.is_grad_enabled() or len(x_TI) > _FEW_ROWS * weight_EOI.shape[0]:
+        return None
+    return _kernel(x_TI, weight_EOI, transposed=False)
+
+
+class _FrozenGemm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x_TI: Tensor, weight_EOI: Tensor | PackedStack, groups: TokenGroups) -> Tensor:
+        ctx.stack, ctx.groups = weight_EOI if isinstance(weight_EOI, PackedStack) else None, groups
+        ctx.save_for_backward(weight_EOI if isinstance(weight_EOI, Tensor) else None)
+        return _multiply(x_TI, weight_EOI, groups, transposed=False)
+
+    @staticmethod
+    def backward(ctx: Any, grad_TO: Tensor) -> tuple[Tensor, None, None]:
+        weight_EOI = ctx.saved_tensors[0] if ctx.stack is None else ctx.stack
+        return _multiply(grad_TO.contiguous(), weight_EOI, ctx.groups, transposed=True), None, None
+
+
+def _multiply(x_TI: Tensor, weight: Tensor | PackedStack, groups: TokenGroups, transposed: bool) -> Tensor:
+    """Takes our kernel for few rows, and otherwise whichever method was the fastest when this size first came."""
+    methods: list[Callable[[], Tensor]] = []
+    if kernel := _kernel(x_TI, weight, transposed):
+        methods.append(partial(kernel, x_TI, groups.offsets_E, None))
+    if isinstance(weight, PackedStack):
+        methods.append(partial(_unpack_first, x_TI, weight, groups, transposed))
+    elif _has_grouped_mm(x_TI, weight):
+        methods.append(partial(torch_gemm, x_TI, weight.mT if transposed else weight, groups))
+    elif not methods or weight.dtype == torch.float32:  # our kernel has no tensor cores in fp32
+        methods.append(partial(_expert_by_expert, x_TI, weight if transposed else weight.mT, groups))
+
+    if len(methods) == 1 or len(x_TI) <= _FEW_ROWS * weight.shape[0] or torch.are_deterministic_algorithms_enabled():
+        return methods[0]()
+    size = (type(weight), weight.shape, transposed, x_TI.device, x_TI.dtype, len(x_TI).bit_length(), len(methods))
+    if size not in _fastest:
+        _fastest[size] = min(range(len(methods)), key=lambda index: _seconds(methods[index], x_TI.device))
+    return methods[_fastest[size]]()
+
+
+def _kernel(x_TI: Tensor, weight: Tensor | PackedStack, transposed: bool) -> Callable[..., Tensor] | None:
+    if isinstance(weight, PackedStack):
+        return weight.kernel(x_TI.dtype, transposed)
+    if x_TI.dtype != weight.dtype or not FROZEN_GEMM.works(x_TI.device, x_TI.dtype):
+        return None
+    from lora_bridge.ops.kernels.frozen import plain_gemm
+
+    return partial(plain_gemm, weight.mT if transposed else weight)
+
+
+def _seconds(method: Callable[[], Tensor], device: torch.device) -> float:
+    """The best of three calls, of which the first may compile. A method that finds no memory never wins."""
+    best = torch.inf
+    for _ in range(3):
+        _wait_for(device)
+        start = time.perf_counter()
+        try:
+            method()
+        except torch.OutOfMemoryError:
+            return torch.inf
+        _wait_for(device)
+        best = min(best, time.perf_counter() - start)
+    return best
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _has_grouped_mm(x_TI: Tensor, weight_EOI: Tensor) -> bool:
+    """Whether torch's `grouped_mm` is one launch here. Anywhere else it loops over the experts on the host."""
     is_aligned = not any(size % ALIGNMENT for size in weight_EOI.shape[1:])
-    if is_aligned and _has_grouped_kernel(x_TI.device, weight_EOI.dtype):
-        return torch_gemm(x_TI.to(weight_EOI.dtype), weight_EOI, groups)
-    return _ExpertByExpert.apply(x_TI, weight_EOI, groups.counts)
+    return is_aligned and x_TI.dtype == weight_EOI.dtype == torch.bfloat16 and _is_hopper_or_blackwell(x_TI.device)
 
 
 @cache
-def _has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+def _is_hopper_or_blackwell(device: torch.device) -> bool:
     is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 0)
+    return is_nvidia and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
-def _multiply(x_TI: Tensor, weight_EIO: Tensor, counts: list[int]) -> Tensor:
+def _expert_by_expert(x_TI: Tensor, weight_EIO: Tensor, groups: TokenGroups) -> Tensor:
     dtype = matmul_dtype(x_TI.device, torch.promote_types(x_TI.dtype, weight_EIO.dtype))
     y_TO = x_TI.new_empty(len(x_TI), weight_EIO.shape[2], dtype=dtype)
     # One buffer for the cast of every expert: allocating each anew costs more than the cast.
     widened_IO = None if weight_EIO.dtype == dtype else torch.empty_like(weight_EIO[0], dtype=dtype)
-    for run, result, weight_IO in zip(x_TI.to(dtype).split(counts), y_TO.split(counts), weight_EIO, strict=True):
-        if len(run):
-            torch.mm(run, weight_IO if widened_IO is None else widened_IO.copy_(weight_IO), out=result)
+    inputs, results = x_TI.to(dtype).split(groups.counts), y_TO.split(groups.counts)
+    for rows, result, weight_IO in zip(inputs, results, weight_EIO, strict=True):
+        if len(rows):
+            torch.mm(rows, weight_IO if widened_IO is None else widened_IO.copy_(weight_IO), out=result)
     return y_TO.to(x_TI.dtype)
 
 
-class _ExpertByExpert(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x_TI: Tensor, weight_EOI: Tensor, counts: list[int]) -> Tensor:
-        ctx.save_for_backward(weight_EOI)
-        ctx.counts = counts
-        return _multiply(x_TI, weight_EOI.mT, counts)
-
-    @staticmethod
-    def backward(ctx: Any, grad_TO: Tensor) -> tuple[Tensor, None, None]:
-        (weight_EOI,) = ctx.saved_tensors
-        return _multiply(grad_TO.contiguous(), weight_EOI, ctx.counts), None, None
-
-
-def _multiply_packed(x_TI: Tensor, stack: PackedStack, groups: TokenGroups, transposed: bool) -> Tensor:
+def _unpack_first(x_TI: Tensor, stack: PackedStack, groups: TokenGroups, transposed: bool) -> Tensor:
+    """Unpacks the whole stack if a kernel can take it without the host, and otherwise a few experts at a time."""
     dtype, (num_experts, *features) = matmul_dtype(x_TI.device, x_TI.dtype), stack.shape
+    if FROZEN_GEMM.works(x_TI.device, dtype):
+        return _multiply(x_TI, stack.unpack(slice(None), dtype), groups, transposed)
     at_once = max(1, _UNPACKED_ELEMENTS["cpu" if x_TI.is_cpu else "other"] // (features[0] * features[1]))
     results, start = [x_TI.new_empty(0, features[transposed])], 0
     for first in range(0, num_experts, at_once):
         experts = slice(first, first + at_once)
         counts = groups.counts[experts]
         if rows := sum(counts):
-            weight = stack.unpack(experts, dtype)
             few = TokenGroups.from_counts(counts, x_TI.device)
-            results.append(frozen_gemm(x_TI[start : start + rows], weight.mT if transposed else weight, few))
+            results.append(_multiply(x_TI[start : start + rows], stack.unpack(experts, dtype), few, transposed))
             start += rows
     return torch.cat(results)
 
 
-class _Unpacking(torch.autograd.Function):
-    """Unpacks a few experts at a time, in forward and again in backward, so that no unpacked copy is kept."""
+def check_kernel(kernel: Callable[..., Tensor], weight_EOI: Tensor) -> None:
+    """Raises unless `kernel` multiplies by this weight of three experts, for few rows with an adapter and for many."""
+    device, dtype = weight_EOI.device, weight_EOI.dtype
+    _, out_features, in_features = weight_EOI.shape
 
-    @staticmethod
-    def forward(ctx: Any, x_TI: Tensor, stack: PackedStack, groups: TokenGroups) -> Tensor:
-        ctx.stack, ctx.groups = stack, groups
-        return _multiply_packed(x_TI, stack, groups, transposed=False)
+    def reference(x_TI: Tensor, offsets_E: Tensor, low_rank: LowRank | None) -> Tensor:
+        groups = TokenGroups(offsets_E)
+        y_TO = loop_gemm(x_TI.float(), weight_EOI.float(), groups)
+        if low_rank is None:
+            return y_TO
+        return y_TO + low_rank.scale * loop_gemm(low_rank.hidden_TR.float(), low_rank.b_EOR, groups)
 
-    @staticmethod
-    def backward(ctx: Any, grad_TO: Tensor) -> tuple[Tensor, None, None]:
-        return _multiply_packed(grad_TO.contiguous(), ctx.stack, ctx.groups, transposed=True), None, None
+    def run(function: Callable[..., Tensor], draw: Callable[..., Tensor]) -> Tensor:
+        few, many = (TokenGroups.from_counts(counts, device).offsets_E for counts in ((35, 0, 5), (150, 0, 77)))
+        x_TI = draw(227, in_features).detach().to(dtype)
+        low_rank = LowRank(draw(40, 8).detach().to(dtype), draw(3, out_features, 8).detach(), 3.0)
+        return torch.cat([function(x_TI[:40], few, low_rank), function(x_TI, many, None)])
+
+    compare_with_reference(partial(run, kernel), partial(run, reference), device, dtype)
+
+
+def _check_plain_weights(device: torch.device, dtype: torch.dtype) -> None:
+    from lora_bridge.ops.kernels.frozen import plain_gemm
+
+    generator = torch.Generator().manual_seed(0)
+    weight_EOI = torch.randn(3, 160, 96, generator=generator, device="cpu").to(device, dtype)
+    for weight in (weight_EOI, weight_EOI.mT):
+        check_kernel(partial(plain_gemm, weight), weight)
+
+
+FROZEN_GEMM = FastPath("frozen experts' grouped GEMM", _check_plain_weights)

@@ -1,4 +1,4 @@
-"""The `triton` backend: one launch a product, with the factor's cast and the add to the base output fused in.
+"""The `triton` backend: one launch a grouped GEMM, with the factor's cast and the add to the base output fused in.
 
 Shapes: T routed tokens, sorted by expert; E experts; I input features; O output features.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lora_bridge.adapters.grouped import FusedGemm, TokenGroups
 from lora_bridge.errors import UserError
-from lora_bridge.ops.kernels import launching_on, triton_unsupported_reason
+from lora_bridge.ops.kernels import block_size, launching_on, triton_unsupported_reason
 
 
 def load_triton_gemm(device: torch.device, dtype: torch.dtype) -> FusedGemm:
@@ -29,18 +29,18 @@ class TritonGemm(FusedGemm):
 
 @cache
 def gemm_constants(num_experts: int, in_features: int, out_features: int, transposed: bool, itemsize: int) -> dict:
-    """One side is the rank, so the kernel is bound by the other side's traffic: tiles are as wide there as fits."""
-    block_o = _block(out_features, 128 if in_features <= 64 else 64)
+    """Chooses tile sizes. One side is the rank, so the other's traffic bounds the kernel, and gets wide tiles."""
+    block_o = block_size(out_features, 128 if in_features <= 64 else 64)
     return {
         "NUM_EXPERTS": num_experts,
         "IN": in_features,
         "OUT": out_features,
         "STRIDE_O": 1 if transposed else in_features,
         "STRIDE_I": out_features if transposed else 1,
-        "BLOCK_E": _block(num_experts, 2**20),
+        "BLOCK_E": block_size(num_experts),
         "BLOCK_T": 64,
         "BLOCK_O": block_o,
-        "BLOCK_I": _block(in_features, (256 if block_o <= 32 else 128) // itemsize),
+        "BLOCK_I": block_size(in_features, (256 if block_o <= 32 else 128) // itemsize),
     }
 
 
@@ -49,15 +49,10 @@ def gradient_constants(in_features: int, out_features: int, itemsize: int) -> di
     widest = 128 if min(in_features, out_features) <= 32 else 64
     blocks = {
         "BLOCK_T": 128 // itemsize,
-        "BLOCK_O": _block(out_features, widest),
-        "BLOCK_I": _block(in_features, widest),
+        "BLOCK_O": block_size(out_features, widest),
+        "BLOCK_I": block_size(in_features, widest),
     }
     return {"IN": in_features, "OUT": out_features, **blocks}
-
-
-def _block(size: int, largest: int) -> int:
-    """A power of two. 16 is the least that `tl.dot` takes; masks cover the rest."""
-    return min(largest, max(16, 1 << (size - 1).bit_length()))
 
 
 @cache

@@ -1,139 +1,187 @@
-"""A KV cache that holds each prompt once, however many rows continue it.
+"""The paged KV cache: its memory, and the bookkeeping of which sequence holds which page.
 
-Shapes: G prompts; R rows per prompt, at most; L live rows; N query heads; M key heads; U = N / M; D head size;
-P prompt keys, padded on the left; T a row's own keys.
+Layers with the same window share a pool, in which a page number means that page of each of them. Pages are counted by
+reference, so the completions of a group share their prompt's. A prompt is placed so that it ends where a page does:
+no completion ever writes to a shared page, and nothing is copied.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from lora_bridge.models.huggingface.attention import AttentionLayer, AttentionPattern, causal_attention
+from lora_bridge.models.huggingface.attention import AttentionLayer
+from lora_bridge.ops.paged import LayerCache
 
-# A row's own keys get room as they need it, at most this many at a time: short answers never pay for long ones.
-_GROWTH = 256
+PAGE_SIZE = 16
+# No sequence gets this page. The rows that only pad a batch write to it.
+SCRATCH_PAGE = 0
 
-
-@dataclass
-class _LayerCache:
-    """Keys and values, in that order. Under a sliding window `own` is a ring: attention does not care for order."""
-
-    prompts: list[Tensor]  # [G, M, P, D]
-    own: list[Tensor]  # [L or more, M, T or more, D]
+# A pool is named by its layers' window. None is full attention.
+Window = int | None
 
 
-class GroupCache:
-    """The attention pattern for decoding: the model gets one token of each live row, as a sequence of L tokens."""
+@dataclass(frozen=True)
+class CachedLayer:
+    """An attention layer, and the [heads, size] of what it stores for a token."""
 
-    def __init__(self, prompt_lengths: Sequence[int], group_sizes: Sequence[int], device: torch.device) -> None:
-        self._lengths, self._width = list(prompt_lengths), max(group_sizes)
-        self._layers: dict[int, _LayerCache] = {}
-        self._num_own = 0
-        self._lengths_G = torch.tensor(self._lengths, device=device)
-        self._is_padding_GP = torch.arange(max(self._lengths), 0, -1, device=device) > self._lengths_G[:, None]
-        # Each row's cell in a G x R grid, in which a prompt's rows meet its keys in one product.
-        cells = [group * self._width + row for group, size in enumerate(group_sizes) for row in range(size)]
-        self._cells_L = torch.tensor(cells, device=device)
+    attention: AttentionLayer
+    key_shape: torch.Size
+    value_shape: torch.Size
+    dtype: torch.dtype
 
     @property
-    def groups_L(self) -> Tensor:
-        return self._cells_L // self._width
-
-    def prefill(self, groups: Sequence[int], num_common: int) -> AttentionPattern:
-        """The pattern for a forward pass over the tokens that start all these prompts, then the rest of each."""
-        lengths = [num_common, *(self._lengths[group] - num_common for group in groups)]
-
-        def attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            if layer.index not in self._layers:
-                self._layers[layer.index] = self._empty_layer(layer, key, value)
-            queries, keys, values = (x.split(lengths, dim=2) for x in (query, key, value))
-            outputs = [causal_attention(layer, queries[0], keys[0], values[0])] if num_common else []
-            for run, group in enumerate(groups, start=1):
-                whole = [torch.cat([x[0], x[run]], dim=2) for x in (keys, values)]
-                for stored_GMPD, new in zip(self._layers[layer.index].prompts, whole, strict=True):
-                    kept = min(new.shape[2], stored_GMPD.shape[2])
-                    stored_GMPD[group, :, -kept:] = new[0, :, -kept:]
-                outputs.append(causal_attention(layer, queries[run], *whole))
-            return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
-
-        return attend
-
-    def advance(self) -> Tensor:
-        """Starts the next token of every live row, and returns the tokens' positions."""
-        self._num_own += 1
-        return self._lengths_G[self.groups_L] + (self._num_own - 1)
-
-    def drop(self, finished: Sequence[bool]) -> list[int]:
-        """Returns the rows that go on, in their new order. The last rows fill the gaps, so that few are copied."""
-        num_live = len(finished) - sum(finished)
-        gaps = [row for row in range(num_live) if finished[row]]
-        movers = [row for row in range(num_live, len(finished)) if not finished[row]]
-        order = list(range(num_live))
-        for gap, mover in zip(gaps, movers, strict=True):
-            order[gap] = mover
-        if gaps:
-            into, out_of = torch.tensor([gaps, movers], device=self._cells_L.device)
-            for stored in (self._cells_L, *(own for layer in self._layers.values() for own in layer.own)):
-                stored[into] = stored[out_of]
-        self._cells_L = self._cells_L[:num_live]
-        return order
-
-    def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        own_key_LMTD, own_value_LMTD = self._append(layer, key, value)
-        num_rows, num_key_heads, num_own, _ = own_key_LMTD.shape
-        query_LMUD = query[0].transpose(0, 1).unflatten(1, (num_key_heads, -1))
-        key_GMPD, value_GMPD = self._layers[layer.index].prompts
-        num_seen = key_GMPD.shape[2] if layer.window is None else min(key_GMPD.shape[2], layer.window - num_own)
-
-        scores = [_scores(query_LMUD, own_key_LMTD) * layer.scale]
-        if num_seen:
-            grid = _scores(self._to_grid(query_LMUD), key_GMPD[:, :, -num_seen:]) * layer.scale
-            grid.masked_fill_(self._is_padding_GP[:, None, None, -num_seen:], -torch.inf)
-            scores.append(self._from_grid(grid))
-        if layer.sinks_N is not None:
-            scores.append(layer.sinks_N.float().view(num_key_heads, -1, 1).expand(num_rows, -1, -1, -1))
-        weights = torch.cat(scores, dim=3).softmax(3).to(value.dtype)
-
-        output_LMUD = weights[..., :num_own] @ own_value_LMTD
-        if num_seen:
-            grid = self._to_grid(weights[..., num_own : num_own + num_seen]) @ value_GMPD[:, :, -num_seen:]
-            output_LMUD += self._from_grid(grid)
-        return output_LMUD.flatten(1, 2)[None]
-
-    def _empty_layer(self, layer: AttentionLayer, key: Tensor, value: Tensor) -> _LayerCache:
-        longest = max(self._lengths)
-        num_keys = min(longest, layer.window or longest)
-        return _LayerCache(
-            prompts=[x.new_zeros(len(self._lengths), x.shape[1], num_keys, x.shape[3]) for x in (key, value)],
-            own=[x.new_empty(len(self._cells_L), x.shape[1], 0, x.shape[3]) for x in (key, value)],
-        )
-
-    def _append(self, layer: AttentionLayer, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Stores the new token, and returns the keys and the values that the live rows see of their own."""
-        own, num_rows = self._layers[layer.index].own, len(self._cells_L)
-        num_seen = min(self._num_own, layer.window or self._num_own)
-        for index, new in enumerate((key, value)):
-            _, num_heads, room, size = own[index].shape
-            if num_seen > room:
-                more = min(max(room, 8), _GROWTH, layer.window - room if layer.window else _GROWTH)
-                own[index] = torch.cat([own[index][:num_rows], new.new_empty(num_rows, num_heads, more, size)], dim=2)
-            own[index][:num_rows, :, (self._num_own - 1) % num_seen] = new[0].transpose(0, 1)
-        return [stored[:num_rows, :, :num_seen] for stored in own]
-
-    def _to_grid(self, rows: Tensor) -> Tensor:
-        """[L, M, U, X] to [G, M, R * U, X], with zeros for the rows that have finished."""
-        grid = rows.new_zeros(len(self._lengths) * self._width, *rows.shape[1:]).index_copy_(0, self._cells_L, rows)
-        return grid.unflatten(0, (-1, self._width)).transpose(1, 2).flatten(2, 3)
-
-    def _from_grid(self, grid: Tensor) -> Tensor:
-        return grid.unflatten(2, (self._width, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._cells_L)
+    def page_bytes(self) -> int:
+        return PAGE_SIZE * (self.key_shape.numel() + self.value_shape.numel()) * self.dtype.itemsize
 
 
-def _scores(query: Tensor, key: Tensor) -> Tensor:
-    """In fp32, as in the trainer's fused attention: bf16 rounds whole units off a large score."""
-    if query.is_cuda and torch.version.hip is None and query.dtype != torch.float32:
-        scores = torch.bmm(query.flatten(0, 1), key.flatten(0, 1).mT, out_dtype=torch.float32)
-        return scores.unflatten(0, query.shape[:2])
-    return query.float() @ key.float().mT
+@dataclass(eq=False)
+class Allocation:
+    """One sequence's part of the cache. It has stored its tokens `first` to `end`, in ops/paged.py's numbering.
+
+    `held` says which entries of each table are its pages now. Those before have left the window.
+    """
+
+    first: int
+    end: int
+    tables: dict[Window, NDArray[np.int32]]
+    held: dict[Window, range]
+
+    def pages(self, window: Window) -> NDArray[np.int32]:
+        return self.tables[window][self.held[window].start : self.held[window].stop]
+
+
+class _Pool:
+    def __init__(self, num_pages: int) -> None:
+        # A stack, so that recently used pages come first and a CPU never touches memory that it does not need.
+        self.free = list(range(num_pages, SCRATCH_PAGE, -1))
+        self.references = [0] * (num_pages + 1)
+
+    def take(self, count: int) -> list[int]:
+        pages = [self.free.pop() for _ in range(count)]
+        self.share(pages)
+        return pages
+
+    def share(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self.references[page] += 1
+
+    def give_back(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self.references[page] -= 1
+            if not self.references[page]:
+                self.free.append(page)
+
+
+class PagedCache:
+    """Holds `num_pages` in each pool, for sequences of up to `longest` tokens."""
+
+    def __init__(
+        self, layers: Sequence[CachedLayer], num_pages: Mapping[Window, int], longest: int, device: torch.device
+    ) -> None:
+        self.longest = longest
+        self.table_width = _pages_for(longest) + 1
+        self.pools = {window: _Pool(count) for window, count in num_pages.items()}
+        self.layers: dict[int, LayerCache] = {}
+        for layer in layers:
+            num_slots = (num_pages[layer.attention.window] + 1) * PAGE_SIZE
+            shapes = (layer.key_shape, layer.value_shape)
+            tensors = (torch.empty(num_slots, *shape, dtype=layer.dtype, device=device) for shape in shapes)
+            self.layers[layer.attention.index] = LayerCache(*tensors)
+
+    def has_room(self, num_tokens: int, num_sequences: int, num_steps: int) -> bool:
+        """Whether a context fits, with the next `num_steps` tokens of the sequences that will continue it."""
+        end = _pages_for(num_tokens) * PAGE_SIZE
+        own = num_sequences * _pages_for(num_steps)
+        return all(len(_needed(window, end, 0)) + own <= len(pool.free) for window, pool in self.pools.items())
+
+    def allocate(self, num_tokens: int, num_sequences: int) -> list[Allocation]:
+        """Takes the pages of one context, and returns an allocation for each of the sequences that share it."""
+        end = _pages_for(num_tokens) * PAGE_SIZE
+        held = {window: _needed(window, end, 0) for window in self.pools}
+        tables = {window: np.full(self.table_width, SCRATCH_PAGE, np.int32) for window in self.pools}
+        for window, pool in self.pools.items():
+            pages = pool.take(len(held[window]))
+            tables[window][held[window].start : held[window].stop] = pages
+            pool.share(pages * (num_sequences - 1))
+        return [
+            Allocation(end - num_tokens, end, {window: table.copy() for window, table in tables.items()}, dict(held))
+            for _ in range(num_sequences)
+        ]
+
+    def reserve(self, allocation: Allocation, num_steps: int) -> bool:
+        """Frees the pages that have left the window, and takes those for `num_steps` more tokens, if there are any."""
+        for window, pool in self.pools.items():
+            held, needed = allocation.held[window], _needed(window, allocation.end, num_steps)
+            if held == needed:
+                continue
+            table = allocation.tables[window]
+            pool.give_back(table[held.start : needed.start].tolist())
+            allocation.held[window] = range(needed.start, held.stop)
+            if (missing := needed.stop - held.stop) > len(pool.free):
+                return False
+            if missing > 0:
+                table[held.stop : needed.stop] = pool.take(missing)
+                allocation.held[window] = needed
+        return True
+
+    def release(self, allocation: Allocation) -> None:
+        for window, pool in self.pools.items():
+            pool.give_back(allocation.pages(window).tolist())
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a rollout asks of the cache. At most `num_slots` sequences decode at once, `num_steps` tokens at a time."""
+
+    prompt_lengths: Sequence[int]
+    num_slots: int
+    max_new_tokens: int
+    num_steps: int
+
+    @property
+    def longest(self) -> int:
+        return max(self.prompt_lengths) + self.max_new_tokens
+
+    def least_pages(self, window: Window) -> int:
+        """Enough for the longest sequence on its own, without which it could never finish."""
+        return self._pages_of(self.longest, window) + 1
+
+    def most_pages(self, window: Window) -> int:
+        """Enough for a full batch in which every sequence runs to the limit."""
+        prompts = sorted(self.prompt_lengths)[-self.num_slots - 1 :]
+        shared = sum(self._pages_of(length, window) for length in prompts)
+        return max(self.least_pages(window), shared + self.num_slots * self._pages_of(self.max_new_tokens, window))
+
+    def _pages_of(self, num_tokens: int, window: Window) -> int:
+        if window is None:
+            return _pages_for(num_tokens)
+        return min(_pages_for(num_tokens), _pages_for(window + self.num_steps) + 1)
+
+
+def plan_pages(layers: Sequence[CachedLayer], demand: Demand, budget_bytes: float) -> dict[Window, int]:
+    """Divides a budget between the pools. Each gets the least that works, and no more than it could use."""
+    page_bytes: dict[Window, int] = {}
+    for layer in layers:
+        page_bytes[layer.attention.window] = page_bytes.get(layer.attention.window, 0) + layer.page_bytes
+    pages = {window: demand.least_pages(window) for window in page_bytes}
+    spare_bytes = max(0, budget_bytes - sum(pages[window] * size for window, size in page_bytes.items()))
+    wanted = {window: demand.most_pages(window) - pages[window] for window in page_bytes}
+    # Equal shares, the most modest pool first, so that what it leaves goes to the others.
+    for done, window in enumerate(sorted(wanted, key=lambda window: wanted[window] * page_bytes[window])):
+        more = int(min(wanted[window], spare_bytes / (len(wanted) - done) // page_bytes[window]))
+        pages[window] += more
+        spare_bytes -= more * page_bytes[window]
+    return pages
+
+
+def _pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)
+
+
+def _needed(window: Window, end: int, num_steps: int) -> range:
+    """The table entries that the next token reads, and that the next `num_steps` tokens write."""
+    oldest = 0 if window is None else max(0, end + 1 - window)
+    return range(oldest // PAGE_SIZE, _pages_for(end + num_steps))

@@ -1,153 +1,117 @@
-"""Sampling from a transformers model in this process. The ranks of a run share the prompts out.
+"""The local sampler: it sizes a cache for each rollout, and drives the scheduler, prefill and the decode runner."""
 
-Shapes: G prompts; B rows of a batch; L those still live; H hidden; V vocabulary; T new tokens; Y routers; K top-k.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+import math
+import os
+from collections import abc
 from typing import Any
 
-import numpy as np
+import psutil
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lora_bridge.models.huggingface.attention import AttentionPattern
-from lora_bridge.models.huggingface.routing import recorded_routes
-from lora_bridge.sampling.cache import GroupCache
+from lora_bridge.console import log
+from lora_bridge.progress import WorkProgress
+from lora_bridge.sampling.cache import Demand, PagedCache, Window, plan_pages
+from lora_bridge.sampling.graphs import GraphCapture
+from lora_bridge.sampling.policy import Policy
+from lora_bridge.sampling.prefill import run_prefills
 from lora_bridge.sampling.protocol import Completion, Decoding, Request
+from lora_bridge.sampling.runner import DecodeRunner
+from lora_bridge.sampling.scheduler import Scheduler, Sequence
 
-# Prompt tokens per forward pass, which bounds the activations.
-_PREFILL_TOKENS = 8192
-_BLOCK = 128
+# Decode steps between two looks at the results. On a GPU each look makes the device wait for the host. On a CPU it is
+# free, and a finished sequence's steps are not.
+_STEPS_AT_ONCE = {"cpu": 1, "other": 16}
+# The share of free memory that the cache may take, less what prefill, logits and graphs need.
+_CACHE_SHARE = {"cpu": 0.5, "other": 0.9}
+_WORKING_BYTES = {"cpu": 0, "other": 3e9}
 
 
 class LocalSampler:
-    """`model` takes attention patterns, and `logits` turns its hidden states into fp32 logits."""
+    """Samples from a transformers model in this process, with whichever adapters are active during the call.
+
+    `model` takes attention patterns, and `logits` turns its hidden states into fp32 logits. Up to `batch_size`
+    sequences decode at once.
+    """
 
     def __init__(
-        self, model: Any, logits: Callable[[Tensor], Tensor], batch_size: int, *, cuda_graphs: bool = True
+        self, model: Any, logits: abc.Callable[[Tensor], Tensor], batch_size: int, *, cuda_graphs: bool = True
     ) -> None:
-        self._model, self._logits, self._batch_size = model, logits, batch_size
-        self._device = model.device
-
-    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
-        groups = []
-        for batch in _batches([len(request.seeds) for request in requests], self._batch_size):
-            groups += self._sample_batch([requests[index] for index in batch], decoding)
-        return groups
+        self._policy, self._batch_size = Policy(model, logits), batch_size
+        self._graphs = GraphCapture(model.device, cuda_graphs)
+        self._device_kind = "cpu" if model.device.type == "cpu" else "other"
 
     @torch.no_grad()
-    def _sample_batch(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
-        sizes = [len(request.seeds) for request in requests]
-        cache = GroupCache([len(request.token_ids) for request in requests], sizes, self._device)
-        hidden_GH, prompt_routes = self._prefill(requests, cache, decoding)
-        logits_LV = self._logits(hidden_GH)[cache.groups_L]
+    def sample(self, requests: abc.Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
+        """Returns a completion for each seed of each request. One whose logits are not finite ends there."""
+        groups = [[Sequence(request, seed, decoding) for seed in request.seeds] for request in requests]
+        if sequences := [sequence for group in groups for sequence in group]:
+            lengths = [len(request.token_ids) for request in requests]
+            num_slots = min(self._batch_size, len(sequences))
+            demand = Demand(lengths, num_slots, decoding.max_new_tokens, _STEPS_AT_ONCE[self._device_kind])
+            with self._policy.sampling(decoding.record_routes):
+                self._complete(sequences, demand)
+        return [[sequence.completion() for sequence in group] for group in groups]
 
-        # A row's random numbers come from its own seed, so no batching or layout changes what it samples.
-        limit = decoding.max_new_tokens
-        draws_BT = np.stack([np.random.RandomState(s).random_sample(limit) for r in requests for s in r.seeds])
-        tokens_BT, logprobs_BT = np.zeros(draws_BT.shape, np.int64), np.zeros(draws_BT.shape, np.float32)
-        routes: list[list[np.ndarray]] = [[] for _ in draws_BT]
-        lengths_B, live_L = np.zeros(len(draws_BT), np.int64), np.arange(len(draws_BT))
-        for index in range(limit):
-            draws_L = torch.from_numpy(draws_BT[live_L, index]).to(self._device)
-            tokens_L, logprobs_L = _draw(logits_LV, draws_L, decoding.temperature)
-            tokens_BT[live_L, index], logprobs_BT[live_L, index] = tokens_L.cpu().numpy(), logprobs_L.cpu().numpy()
-            lengths_B[live_L] += 1
-            finished = [token in decoding.stop_token_ids for token in tokens_BT[live_L, index].tolist()]
-            if all(finished) or index == limit - 1:
-                break
-            if any(finished):
-                order = cache.drop(finished)
-                live_L, tokens_L = live_L[order], tokens_L[order]
-            hidden_LH, routes_LYK = self._forward(tokens_L, cache.advance(), cache, decoding)
-            logits_LV = self._logits(hidden_LH)
-            if routes_LYK is not None:
-                for row, route_YK in zip(live_L.tolist(), routes_LYK, strict=True):
-                    routes[row].append(route_YK[None])
+    def _complete(self, sequences: list[Sequence], demand: Demand) -> None:
+        """Decodes to the end. If memory runs out, the sequences are recomputed in a cache of half the size."""
+        progress = _RolloutProgress(sequences)
+        layers, device = self._policy.layers, self._policy.device
+        budget = free_bytes(device) * _CACHE_SHARE[self._device_kind] - _WORKING_BYTES[self._device_kind]
+        pages = plan_pages(layers, demand, budget)
+        while unfinished := [sequence for sequence in sequences if not sequence.is_finished]:
+            try:
+                self._decode(unfinished, demand, pages, progress)
+            except torch.OutOfMemoryError:
+                half = sum(pages[layer.attention.window] * layer.page_bytes for layer in layers) / 2
+                if (smaller := plan_pages(layers, demand, half)) == pages:
+                    raise
+                pages = smaller
+                log("Sampling ran out of memory, and goes on with a smaller KV cache.")
+            _return_memory(device)
 
-        groups: list[list[Completion]] = [[] for _ in requests]
-        for row, group in enumerate(np.repeat(np.arange(len(requests)), sizes).tolist()):
-            tokens, logprobs = tokens_BT[row, : lengths_B[row]].copy(), logprobs_BT[row, : lengths_B[row]].copy()
-            route = np.concatenate([prompt_routes[group], *routes[row]]) if decoding.record_routes else None
-            groups[group].append(Completion(tokens, logprobs, int(tokens[-1]) not in decoding.stop_token_ids, route))
-        return groups
-
-    def _prefill(
-        self, requests: Sequence[Request], cache: GroupCache, decoding: Decoding
-    ) -> tuple[Tensor, list[np.ndarray]]:
-        """Fills the cache. Returns each prompt's last hidden state, and its routes if they are recorded."""
-        last_states, routes = [], []
-        for batch in _batches([len(request.token_ids) for request in requests], _PREFILL_TOKENS):
-            prompts = [requests[index].token_ids.astype(np.int64) for index in batch]
-            num_common = _common_start(prompts)
-            token_ids = np.concatenate([prompts[0][:num_common], *(prompt[num_common:] for prompt in prompts)])
-            positions = [torch.arange(num_common), *(torch.arange(num_common, len(prompt)) for prompt in prompts)]
-            pattern = cache.prefill(batch, num_common)
-            hidden, chosen = self._forward(torch.from_numpy(token_ids), torch.cat(positions), pattern, decoding)
-            ends = np.cumsum([len(run) for run in positions])
-            last_states.append(hidden[(ends[1:] - 1).tolist()])
-            if chosen is not None:
-                common, *rests = np.split(chosen, ends[:-1])
-                routes += [np.concatenate([common, rest]) for rest in rests]
-        return torch.cat(last_states), routes
-
-    def _forward(
-        self, token_ids: Tensor, positions: Tensor, pattern: AttentionPattern, decoding: Decoding
-    ) -> tuple[Tensor, np.ndarray | None]:
-        def hidden_states() -> Tensor:
-            return self._model.base_model(
-                input_ids=token_ids.to(self._device)[None],
-                position_ids=positions.to(self._device)[None],
-                use_cache=False,
-                attention_pattern=pattern,
-            ).last_hidden_state[0]
-
-        if not decoding.record_routes:
-            return hidden_states(), None
-        with recorded_routes(self._model) as chosen:
-            hidden = hidden_states()
-        return hidden, torch.stack(chosen, dim=1).to(torch.int16).cpu().numpy()
+    def _decode(
+        self, sequences: list[Sequence], demand: Demand, pages: dict[Window, int], progress: "_RolloutProgress"
+    ) -> None:
+        policy = self._policy
+        cache = PagedCache(policy.layers, pages, demand.longest, policy.device)
+        scheduler = Scheduler(sequences, cache, demand.num_slots, demand.num_steps)
+        runner = DecodeRunner(policy, cache, sequences[0].decoding, self._graphs, demand.num_slots, demand.num_steps)
+        while scheduler.has_work:
+            run_prefills(policy, cache, scheduler.admit())
+            scheduler.retire()
+            if batch := scheduler.next_batch():
+                runner.decode(batch)
+                scheduler.retire()
+            progress.update()
 
 
-def _common_start(prompts: Sequence[np.ndarray]) -> int:
-    """How many first tokens all share, as with a system message. Each prompt keeps at least its last."""
-    shortest = min(map(len, prompts))
-    starts = np.stack([prompt[: shortest - 1] for prompt in prompts])
-    return int(np.cumprod((starts == starts[0]).all(0)).sum()) if len(prompts) > 1 else 0
+class _RolloutProgress:
+    """Reports a rollout's progress. The time left supposes that answers keep ending at the rate seen so far."""
+
+    def __init__(self, sequences: list[Sequence]) -> None:
+        self._sequences = sequences
+        self._lines = WorkProgress("Sampling", len(sequences), "answers")
+
+    def update(self) -> None:
+        if not self._lines.is_due:
+            return
+        num_finished = sum(sequence.is_finished for sequence in self._sequences)
+        tokens = sum(len(sequence.token_ids) for sequence in self._sequences)
+        usual = tokens / num_finished if num_finished else math.inf
+        left = sum(min(sequence.num_left, usual) for sequence in self._sequences if not sequence.is_finished)
+        self._lines.update(num_finished, tokens, tokens / (tokens + left))
 
 
-def _draw(logits_LV: Tensor, draws_L: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """The token at which the cumulative probability passes each uniform draw, and its log-probability."""
-    logprobs_LV = (logits_LV / (temperature or 1)).log_softmax(1)
-    if temperature == 0:
-        tokens_L1 = logprobs_LV.argmax(1, keepdim=True)
-    else:
-        # First a block of tokens, then a token in it: a running sum over a whole vocabulary is slow.
-        blocks = F.pad(logprobs_LV.exp(), (0, -logits_LV.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
-        block_L1, rest_L1 = _locate(blocks.sum(2), draws_L[:, None])
-        within_L1, _ = _locate(blocks[torch.arange(len(blocks), device=blocks.device), block_L1[:, 0]], rest_L1)
-        tokens_L1 = (block_L1 * _BLOCK + within_L1).clamp(max=logits_LV.shape[1] - 1)
-    return tokens_L1.squeeze(1), logprobs_LV.gather(1, tokens_L1).squeeze(1)
+def free_bytes(device: torch.device) -> float:
+    """Returns the memory that this process could take on `device` now."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    _return_memory(device)
+    return torch.get_device_module(device).mem_get_info(device)[0]
 
 
-def _locate(weights: Tensor, fractions_L1: Tensor) -> tuple[Tensor, Tensor]:
-    """In each row, the entry that lies at that fraction of the total weight, and the fraction within that entry."""
-    # fp64, since near 1 an fp32 sum no longer grows by the probability of a rare token.
-    edges = F.pad(weights.cumsum(1, dtype=torch.float64), (1, 0))
-    points_L1 = fractions_L1 * edges[:, -1:]
-    entries_L1 = (torch.searchsorted(edges, points_L1, right=True) - 1).clamp(0, weights.shape[1] - 1)
-    low_L1, high_L1 = edges.gather(1, entries_L1), edges.gather(1, entries_L1 + 1)
-    return entries_L1, (points_L1 - low_L1) / (high_L1 - low_L1)
-
-
-def _batches(sizes: Sequence[int], limit: int) -> Iterator[range]:
-    """Runs of indices whose sizes add up to at most `limit`. A larger item is a run of its own."""
-    start = total = 0
-    for index, size in enumerate(sizes):
-        if index > start and total + size > limit:
-            yield range(start, index)
-            start, total = index, 0
-        total += size
-    if sizes:
-        yield range(start, len(sizes))
+def _return_memory(device: torch.device) -> None:
+    """Hands torch's unused blocks back to the driver, so that the cache and the training pass can take turns."""
+    if device.type != "cpu":
+        torch.accelerator.empty_cache()

@@ -3,7 +3,7 @@ import torch
 
 from lora_bridge.models.huggingface import paths
 from lora_bridge.models.huggingface.attention import AttentionLayer
-from lora_bridge.models.huggingface.paths import PathAttention
+from lora_bridge.models.huggingface.paths import TreeAttention
 from tests.devices import DEVICES
 from tests.tiny_models import relative_error
 
@@ -42,10 +42,10 @@ def test_a_pack_attends_as_the_full_matrix_does(window, has_sinks, run_paths, de
             x.detach().cpu() for x in (output, *torch.autograd.grad(output, leaves, upstream.transpose(1, 2).to(*to)))
         ]
 
-    pattern = PathAttention(LENGTHS, run_paths, torch.device(device))
+    pattern = TreeAttention(LENGTHS, run_paths, torch.device(device))
     ours = results(lambda *x: pattern(layer, *x), device)
     expected = results(lambda *x: full_matrix_attention(layer, run_paths, *x), torch.float64)
     assert max(map(relative_error, ours, expected)) < tolerance
     if device == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 0):
-        assert paths._flash_agrees(torch.device("cuda", 0), dtype, 24)
-        assert paths._flash_agrees(torch.device("cuda", 0), torch.bfloat16, 64)
+        assert paths.FLASH_ATTENTION.works(torch.device("cuda", 0), dtype, 24)
+        assert paths.FLASH_ATTENTION.works(torch.device("cuda", 0), torch.bfloat16, 64)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from lora_bridge.errors import UserError
-from lora_bridge.sampling import cache
-from lora_bridge.sampling import sampler as local
+from lora_bridge.sampling import prefill
+from lora_bridge.sampling.draw import draw_tokens
 from lora_bridge.sampling.protocol import Decoding, Request
 from lora_bridge.sampling.sampler import LocalSampler
 from lora_bridge.tasks.samplers import SharedSampler
@@ -30,8 +30,7 @@ def flat(groups):
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe", "granitemoe", "qwen2"])
 @torch.no_grad()
 def test_cached_decoding_equals_the_full_forward(family, start, monkeypatch):
-    monkeypatch.setattr(cache, "_GROWTH", 3)
-    monkeypatch.setattr(local, "_PREFILL_TOKENS", 20)
+    monkeypatch.setattr(prefill, "PREFILL_TOKENS", 20)
     requests, oracle = requests_of(start=start), adapted(tiny_model(family))
     groups = sampler_of(tiny_engine(family)).sample(requests, DECODING)
     assert [len(group) for group in groups] == [len(request.seeds) for request in requests]
@@ -90,15 +89,17 @@ def test_a_draw_inverts_the_cumulative_distribution_and_never_takes_an_impossibl
     logits[:130] = logits[500:700] = logits[-3:] = -torch.inf
     draws = torch.rand(500, generator=generator, dtype=torch.float64)
     draws[:2] = torch.tensor([0, 1 - 1e-12], dtype=torch.float64)
-    tokens, logprobs = local._draw(logits.expand(500, -1), draws, 1.0)
+    tokens, logprobs = draw_tokens(logits.expand(500, -1), draws, 1.0)
     assert tokens.tolist() == torch.searchsorted(logits.double().softmax(0).cumsum(0), draws, right=True).tolist()
     assert logprobs.isfinite().all()
 
 
 def test_a_prompt_is_computed_once_and_a_finished_row_no_more():
     engine, requests, seen = tiny_engine("llama"), requests_of(start=(9, 8, 7)), []
+    sampler = sampler_of(engine)
+    sampler.sample(requests[:1], DECODING)  # the first rollout also probes the model
     engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].numel()))
-    completions = flat(sampler_of(engine).sample(requests, DECODING))
+    completions = flat(sampler.sample(requests, DECODING))
     assert sum(seen) == 3 + sum(len(r.token_ids) - 3 for r in requests) + sum(len(c.token_ids) - 1 for c in completions)
 
 

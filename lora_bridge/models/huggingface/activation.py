@@ -1,4 +1,4 @@
-"""What lies between an expert's two products: the bias, the activation and the routing weight.
+"""What lies between an expert's two GEMMs: the bias, the activation and the routing weight.
 
 Shapes: T routed tokens; E experts; F expert width; O the up projection's outputs.
 """
@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from lora_bridge.adapters.self_check import stands_in
-from lora_bridge.ops.kernels import triton_unsupported_reason
+from lora_bridge.adapters.self_check import compare_with_reference
+from lora_bridge.ops.registry import FastPath
 
 _Activation = Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
 # Elements that a CPU activates at a time, so that the temporaries stay in its cache.
 _BLOCK_ELEMENTS = 2**19
+
+GATED_ACTIVATION = FastPath("experts' gated activation")
 
 
 def activate(experts: Any, wide_TO: Tensor, gates_T: Tensor, bias_EO: Tensor | None, expert_T: Tensor) -> Tensor:
@@ -43,7 +45,7 @@ def _plain(experts: Any, wide_TO: Tensor, gates_T: Tensor, bias_EO: Tensor | Non
 
 
 def _fused(experts: Any, device: torch.device) -> _Activation | None:
-    """Our kernel, if this layer's own activation is found to equal it. It knows gpt-oss's, and SiLU gating."""
+    """Returns our kernel, if it matches this layer's own activation. It knows gpt-oss's, and SiLU gating."""
     chosen = vars(experts).setdefault("_fused_activations", {})
     if device not in chosen:
         chosen[device] = _try_kernel(experts, device)
@@ -51,14 +53,12 @@ def _fused(experts: Any, device: torch.device) -> _Activation | None:
 
 
 def _try_kernel(experts: Any, device: torch.device) -> _Activation | None:
-    if not experts.has_gate or triton_unsupported_reason(device):
-        return None
-    from lora_bridge.ops.kernels.gating import Gating, gated
+    def fused(*inputs: Any) -> Tensor:
+        from lora_bridge.ops.kernels.gating import Gating, gated
 
-    if getattr(experts, "is_concatenated", True):
-        fused = partial(gated, Gating(False, 1.0, torch.inf, 0.0))
-    else:
-        fused = partial(gated, Gating(True, getattr(experts, "alpha", 1.0), getattr(experts, "limit", torch.inf), 1.0))
+        if getattr(experts, "is_concatenated", True):
+            return gated(Gating(False, 1.0, torch.inf, 0.0), *inputs)
+        return gated(Gating(True, getattr(experts, "alpha", 1.0), getattr(experts, "limit", torch.inf), 1.0), *inputs)
 
     def run(activation: _Activation, draw: Callable[..., Tensor]) -> Tensor:
         # Each row is three times the last, so that a cap at any usual height is met.
@@ -66,7 +66,10 @@ def _try_kernel(experts: Any, device: torch.device) -> _Activation | None:
         active_TF = activation(wide_TO, draw(8), draw(2, 48).detach(), torch.arange(8, device=device) % 2)
         return active_TF / 9.0 ** torch.arange(8, device=device).unsqueeze(1)
 
-    return fused if stands_in(partial(run, fused), partial(run, partial(_plain, experts)), device) else None
+    def check() -> None:
+        compare_with_reference(partial(run, fused), partial(run, partial(_plain, experts)), device, torch.float32)
+
+    return fused if experts.has_gate and GATED_ACTIVATION.accepts(device, check) else None
 
 
 class _InBlocks(torch.autograd.Function):

@@ -7,13 +7,13 @@ and output features of either projection.
 import copy
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lora_bridge.adapters.adapter import Adapter
+from lora_bridge.adapters.grouped import LowRank
 from lora_bridge.models.huggingface.activation import activate
-from lora_bridge.models.huggingface.dispatch import Dispatch
-from lora_bridge.ops.frozen import PackedStack, frozen_gemm
+from lora_bridge.ops.dispatch import Dispatch
+from lora_bridge.ops.frozen import PackedStack, decode_kernel, frozen_gemm
 
 _IMPLEMENTATION = "lora_bridge"
 
@@ -31,13 +31,13 @@ def experts_unsupported_reason(experts: Any) -> str | None:
 
 
 def expert_weights(experts: Any) -> dict[str, Tensor | PackedStack]:
-    """The two projections by name, each viewed as [E, O, I]."""
+    """Returns the two projections by name, each viewed as [E, O, I]."""
     stacks = {key: getattr(experts, key) for key in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")}
     return {key: w.mT if experts.is_transposed and isinstance(w, Tensor) else w for key, w in stacks.items()}
 
 
 def use_grouped_experts(experts: Any) -> None:
-    """Makes this one module run `_forward`."""
+    """Switches this one module to our implementation, which runs adapters and packed weights."""
     from transformers.integrations.moe import ExpertsInterface
 
     if hasattr(experts, "adapter"):
@@ -56,20 +56,21 @@ def attach_to_experts(experts: Any, key: str, adapter: Adapter) -> None:
 
 def _forward(experts: Any, hidden_NH: Tensor, chosen_NK: Tensor, gates_NK: Tensor) -> Tensor:
     (up_key, up_EOI), (_, down_EOI) = expert_weights(experts).items()
-    num_experts = up_EOI.shape[0]
-    dispatch = Dispatch.of(chosen_NK, num_experts, hidden_NH.dtype)
+    dispatch = Dispatch.of(chosen_NK, gates_NK, up_EOI.shape[0], hidden_NH.dtype)
+    groups = dispatch.groups
 
     def project(key: str, weight_EOI: Tensor | PackedStack, x_TI: Tensor) -> Tensor:
-        y_TO = frozen_gemm(x_TI, weight_EOI, dispatch.groups)
-        return experts.adapter[key](x_TI, y_TO, dispatch.groups) if key in experts.adapter else y_TO
+        adapter = experts.adapter[key] if key in experts.adapter else None  # noqa: SIM401 (not a dict)
+        if adapter is None or not adapter.enabled:
+            return frozen_gemm(x_TI, weight_EOI, groups)
+        if not adapter.training and (kernel := decode_kernel(x_TI, weight_EOI)):
+            return kernel(x_TI, groups.offsets_E, LowRank(*adapter.fused_operands(x_TI, groups)))
+        return adapter(x_TI, frozen_gemm(x_TI, weight_EOI, groups), groups)
 
+    up_bias, down_bias = (
+        getattr(experts, f"{key}_bias") if experts.has_bias else None for key in (up_key, "down_proj")
+    )
     wide_TO = project(up_key, up_EOI, dispatch.spread(hidden_NH))
-    bias_EO = getattr(experts, f"{up_key}_bias") if experts.has_bias else None
     # The gates scale the down projection's input, not its output: the same result, and backward keeps no [T, H].
-    gates_NK = gates_NK.to(wide_TO.dtype)
-    active_TF = activate(experts, wide_TO, dispatch.spread_gates(gates_NK), bias_EO, dispatch.expert_T)
-    output_NH = dispatch.combine(project("down_proj", down_EOI, active_TF))
-    if experts.has_bias:
-        gates_NE = gates_NK.new_zeros(len(gates_NK), num_experts).scatter_add(1, chosen_NK, gates_NK)
-        output_NH = torch.addmm(output_NH, gates_NE, experts.down_proj_bias.to(gates_NE.dtype))
-    return output_NH.to(hidden_NH.dtype)
+    active_TF = activate(experts, wide_TO, dispatch.gates_T.to(wide_TO.dtype), up_bias, dispatch.expert_T)
+    return dispatch.combine(project("down_proj", down_EOI, active_TF), down_bias).to(hidden_NH.dtype)

@@ -1,7 +1,6 @@
 """Loading gpt-oss with its experts kept in MXFP4."""
 
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from lora_bridge.adapters.self_check import stands_in
 from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.experts import use_grouped_experts
-from lora_bridge.ops.kernels import triton_unsupported_reason
 from lora_bridge.quant.mxfp4 import Mxfp4Stack
 
 
@@ -23,7 +20,7 @@ def is_mxfp4(config: Any) -> bool:
 def pack_experts(experts: Any, leaf: str, blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> None:
     """Replaces one projection's parameter by its packed form, which only our experts implementation can use."""
     delattr(experts, leaf)
-    setattr(experts, leaf, _FusedStack(blocks, scales, dtype))
+    setattr(experts, leaf, Mxfp4Stack(blocks, scales, dtype))
     use_grouped_experts(experts)
 
 
@@ -43,26 +40,6 @@ def load_packed_weights(model: Any, files: list[Path], device: torch.device, dty
     if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
         raise UserError(f"The checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     model.to(device)
-
-
-class _FusedStack(Mxfp4Stack):
-    def unpack(self, experts: slice, dtype: torch.dtype) -> Tensor:
-        if kernel := _unpacking_kernel(self.device, dtype):
-            return kernel(self.blocks_EOG16[experts], self.scales_EOG[experts], dtype)
-        return super().unpack(experts, dtype)
-
-
-@cache
-def _unpacking_kernel(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor] | None:
-    if triton_unsupported_reason(device):
-        return None
-    from lora_bridge.ops.kernels.mxfp4 import unpack
-
-    blocks = torch.arange(256, device=device).to(torch.uint8).view(2, 4, 2, 16)
-    scales = torch.arange(120, 136, device=device).to(torch.uint8).view(2, 4, 2)
-    plain = Mxfp4Stack(blocks, scales, dtype)
-    agrees = stands_in(lambda _: unpack(blocks, scales, dtype), lambda _: plain.unpack(slice(None), dtype), device)
-    return unpack if agrees else None
 
 
 def _read(files: list[Path], device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

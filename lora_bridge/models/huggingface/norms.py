@@ -1,4 +1,4 @@
-"""transformers spells RMS normalisation as eight operators that keep fp32 copies. torch has one fused operator."""
+"""Replaces transformers' RMS norms, which are eight operators that keep fp32 copies, by torch's one."""
 
 from functools import partial
 from typing import Any
@@ -7,11 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lora_bridge.adapters.self_check import WrongResultError
+from lora_bridge.ops.registry import FastPath
+
+RMS_NORM = FastPath("RMS norm", unsupported_reason=lambda device: None, fallback="the model's own code does its work")
+
 
 def use_fused_norms(model: Any) -> None:
+    """Switches each RMS norm to torch's operator, if that gives the same result."""
     dtype = model.get_input_embeddings().weight.dtype
     for module in model.modules():
-        if type(module).__name__.endswith("RMSNorm") and _is_plain(module, dtype):
+        if _looks_plain(module, dtype) and RMS_NORM.accepts(module.weight.device, partial(_check, module)):
             module.forward = partial(_fused, module)
 
 
@@ -19,12 +25,16 @@ def _fused(norm: Any, hidden_states: Tensor) -> Tensor:
     return F.rms_norm(hidden_states, norm.weight.shape, norm.weight.to(hidden_states.dtype), norm.variance_epsilon)
 
 
+def _looks_plain(module: Any, dtype: torch.dtype) -> bool:
+    weight = getattr(module, "weight", None)
+    is_norm = type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
+    return is_norm and weight is not None and weight.dim() == 1 and weight.dtype == dtype
+
+
 @torch.no_grad()
-def _is_plain(norm: Any, dtype: torch.dtype) -> bool:
-    """By trying it, since families differ under one name: some add 1 to the weight, or normalise in groups."""
-    weight = getattr(norm, "weight", None)
-    if weight is None or weight.dim() != 1 or weight.dtype != dtype or not hasattr(norm, "variance_epsilon"):
-        return False
-    row = torch.linspace(-1, 2, len(weight), device=weight.device)
+def _check(norm: Any) -> None:
+    """Tries the norm, since families differ under one name: some add 1 to the weight, or normalise in groups."""
+    row = torch.linspace(-1, 2, len(norm.weight), device=norm.weight.device)
     rows = torch.stack([row, row * 1e-3])  # the small one shows where epsilon goes
-    return torch.allclose(norm(rows), _fused(norm, rows), rtol=1e-5, atol=1e-6)
+    if not torch.allclose(norm(rows), _fused(norm, rows), rtol=1e-5, atol=1e-6):
+        raise WrongResultError(f"{type(norm).__name__} computes something else")

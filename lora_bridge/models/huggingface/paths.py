@@ -1,21 +1,22 @@
-"""The attention pattern of a packed row: runs of tokens, each of which sees its path of earlier runs, then itself."""
+"""Prefix-tree attention over a packed row, so that samples with a common start compute it once."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from lora_bridge.adapters.self_check import stands_in
+from lora_bridge.adapters.self_check import compare_with_reference
 from lora_bridge.models.huggingface.attention import AttentionLayer, causal_attention
 from lora_bridge.ops.flash import Spans, flash_attention, may_have_flash
+from lora_bridge.ops.registry import FastPath
 
 
 @dataclass(frozen=True)
-class PathAttention:
-    """A path lists runs by index, and ends with its own."""
+class TreeAttention:
+    """The row is cut into segments of these `lengths`. Each sees the segments on its path, which ends with itself."""
 
     lengths: list[int]
     paths: list[list[int]]
@@ -23,15 +24,17 @@ class PathAttention:
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         fits = may_have_flash(query) and value.shape[3] == query.shape[3]
-        is_fused = fits and _flash_agrees(query.device, query.dtype, query.shape[3])
-        return (self.at_once if is_fused else self.run_by_run)(layer, query, key, value)
+        is_fused = fits and FLASH_ATTENTION.works(query.device, query.dtype, query.shape[3])
+        return (self.at_once if is_fused else self.one_by_one)(layer, query, key, value)
 
-    def run_by_run(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def one_by_one(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         queries, keys, values = (x.split(self.lengths, dim=2) for x in (query, key, value))
         outputs = []
-        for run, path in enumerate(self.paths):
-            seen = (x[run] if len(path) == 1 else torch.cat([x[part] for part in path], dim=2) for x in (keys, values))
-            outputs.append(causal_attention(layer, queries[run], *seen).transpose(1, 2))
+        for segment, path in enumerate(self.paths):
+            seen = (
+                x[segment] if len(path) == 1 else torch.cat([x[part] for part in path], dim=2) for x in (keys, values)
+            )
+            outputs.append(causal_attention(layer, queries[segment], *seen).transpose(1, 2))
         return torch.cat(outputs, dim=1)
 
     def at_once(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -42,21 +45,22 @@ class PathAttention:
 
     @cached_property
     def _spans(self) -> Spans:
-        return Spans.of(self.lengths, [sum(self.lengths[run] for run in path) for path in self.paths], self.device)
+        return Spans.of(
+            self.lengths, [sum(self.lengths[segment] for segment in path) for path in self.paths], self.device
+        )
 
     @cached_property
     def _seen_rows(self) -> Tensor | None:
-        """The rows of every path, end to end. None if that is all the rows as they stand."""
+        """Returns the rows of every path, end to end. None if that is all the rows as they stand."""
         if all(len(path) == 1 for path in self.paths):
             return None
         starts = [0, *accumulate(self.lengths)]
-        rows = [torch.arange(starts[run], starts[run + 1]) for path in self.paths for run in path]
+        rows = [torch.arange(starts[segment], starts[segment + 1]) for path in self.paths for segment in path]
         return torch.cat(rows).to(self.device, non_blocking=True)
 
 
-@cache
-def _flash_agrees(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    pattern = PathAttention([9, 1, 14, 6], [[0], [0, 1], [0, 2], [3]], device)
+def _check_flash(device: torch.device, dtype: torch.dtype, head_size: int = 64) -> None:
+    pattern = TreeAttention([9, 1, 14, 6], [[0], [0, 1], [0, 2], [3]], device)
     sinks_N = torch.linspace(-1, 3, 4, device=device)
     layers = [AttentionLayer(0, 0.1, window, sinks) for window, sinks in ((None, None), (4, sinks_N))]
 
@@ -64,9 +68,13 @@ def _flash_agrees(device: torch.device, dtype: torch.dtype, head_size: int) -> b
         inputs = [draw(1, heads, sum(pattern.lengths), head_size).to(dtype) for heads in (4, 2, 2)]
         return torch.cat([attend(layer, *inputs) for layer in layers])
 
-    return stands_in(
-        lambda draw: run(pattern.at_once, dtype, draw),
-        lambda draw: run(pattern.run_by_run, torch.float32, draw),
-        device,
-        tolerance=2e-2,  # bf16 against fp32
+    compare_with_reference(
+        partial(run, pattern.at_once, dtype), partial(run, pattern.one_by_one, torch.float32), device, dtype
     )
+
+
+FLASH_ATTENTION = FastPath(
+    "flash attention", _check_flash, lambda device: None if device.type == "cuda" else "it needs a GPU"
+)
+
+PathAttention = TreeAttention

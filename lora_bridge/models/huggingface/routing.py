@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from lora_bridge.errors import UserError
-from lora_bridge.models.huggingface.experts import has_experts_interface
+from lora_bridge.models.huggingface.experts import expert_weights, has_experts_interface
 from lora_bridge.models.routing import Routers, choosing_experts
 
 
@@ -28,19 +28,19 @@ def recorded_routes(model: Any) -> Iterator[list[Tensor]]:
 
 
 def replayed_routes(model: Any, routes_TYK: Tensor) -> AbstractContextManager[None]:
-    """With recompute, the backward pass must be inside this context too."""
+    """Makes the routers choose these experts. With recompute, the backward pass must be inside this context too."""
     return choosing_experts(find_routers(model), "forward", lambda router, _: routes_TYK[:, router].long())
 
 
 def find_routers(model: Any) -> Routers:
+    """Returns each layer's router with its number of experts, and refuses a model that has none."""
     routers = []
-    # Only each layer's children are looked at: this runs for every sampled token.
     for layer in getattr(model.base_model, "layers", ()):
         for block in layer.children():
             experts: Any = getattr(block, "experts", None)
             router = getattr(block, "router", None) or getattr(block, "gate", None)
             if router is not None and has_experts_interface(experts):
-                routers.append((router, len(experts.down_proj)))
+                routers.append((router, expert_weights(experts)["down_proj"].shape[0]))
     if not routers:
         raise UserError(f"{type(model).__name__} has no routers to replay. Set grpo.routing_replay=false.")
     return routers

@@ -1,10 +1,27 @@
-"""Triton kernels for the expert product. They read the offsets on the device, take any sizes, and use no atomics.
+"""Triton kernels for the adapters' grouped GEMM. They read offsets on the device, and use no atomics.
 
 Shapes: T routed tokens, sorted by expert; E experts; I input features; O output features.
 """
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def find_tile(offsets_E, tile, NUM_EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_T: tl.constexpr):
+    """Returns the expert of the `tile`-th tile of rows, the tile's first row, and the end of that expert's rows.
+
+    The grid is sized for the worst case, since the host does not know the counts. A spare tile gets an end of 0.
+    """
+    experts = tl.arange(0, BLOCK_E)
+    ends = tl.load(offsets_E + experts, mask=experts < NUM_EXPERTS, other=0)
+    starts = tl.load(offsets_E + experts - 1, mask=(experts > 0) & (experts < NUM_EXPERTS), other=0)
+    tiles = tl.cdiv(ends - starts, BLOCK_T)
+    first_tiles = tl.cumsum(tiles, 0) - tiles
+    is_mine = (first_tiles <= tile) & (tile < first_tiles + tiles)
+    expert = tl.sum(tl.where(is_mine, experts, 0), 0).to(tl.int64)
+    start = tl.sum(tl.where(is_mine, starts + (tile - first_tiles) * BLOCK_T, 0), 0)
+    return expert, start, tl.sum(tl.where(is_mine, ends, 0), 0)
 
 
 @triton.jit
@@ -26,17 +43,8 @@ def gemm_kernel(
     BLOCK_I: tl.constexpr,
 ):
     """y = add + x @ weight[expert].T for one tile of one expert's rows. The weight is cast as it is read."""
-    tile, experts = tl.program_id(0), tl.arange(0, BLOCK_E)
-    ends = tl.load(offsets_E + experts, mask=experts < NUM_EXPERTS, other=0)
-    starts = tl.load(offsets_E + experts - 1, mask=(experts > 0) & (experts < NUM_EXPERTS), other=0)
-    tiles = tl.cdiv(ends - starts, BLOCK_T)
-    first_tiles = tl.cumsum(tiles, 0) - tiles
-    is_mine = (first_tiles <= tile) & (tile < first_tiles + tiles)
-    end = tl.sum(tl.where(is_mine, ends, 0), 0)
-    # The grid is sized for the worst case, since the host does not know the counts. Spare tiles have no expert.
+    expert, start, end = find_tile(offsets_E, tl.program_id(0), NUM_EXPERTS, BLOCK_E, BLOCK_T)
     if end > 0:
-        expert = tl.sum(tl.where(is_mine, experts, 0), 0).to(tl.int64)
-        start = tl.sum(tl.where(is_mine, starts + (tile - first_tiles) * BLOCK_T, 0), 0)
         rows = (start + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
         outs = (tl.program_id(1) * BLOCK_O + tl.arange(0, BLOCK_O))[None, :]
         weight_O = weight_EOI + expert * (OUT * IN) + outs * STRIDE_O

@@ -1,4 +1,4 @@
-"""Unpacking MXFP4 in one pass. adapters/mxfp4.py describes the format."""
+"""Unpacking MXFP4 in one pass. quant/mxfp4.py describes the format."""
 
 import torch
 import triton
@@ -28,11 +28,18 @@ def _decode(nibbles):
 
 
 @triton.jit
-def unpack_kernel(packed, scales, values, count, BLOCKS: tl.constexpr):
-    blocks = (tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS))[:, None]
-    pairs = tl.load(packed + blocks * 16 + tl.arange(0, 16)[None, :], mask=blocks < count, other=0).to(tl.int32)
+def load_blocks(packed, scales, blocks, inside):
+    """Returns the fp32 values, [blocks, 32], of the blocks at these indices. Those that are not `inside` are zero."""
+    pairs = tl.load(packed + blocks[:, None] * 16 + tl.arange(0, 16)[None, :], mask=inside[:, None], other=0)
+    pairs = pairs.to(tl.int32)
     # A scale is an fp32's exponent. The smallest, 2^-127, lies below those and is the top bit of the mantissa.
-    exponents = tl.load(scales + blocks, mask=blocks < count, other=0).to(tl.int32)
+    exponents = tl.load(scales + blocks, mask=inside, other=0).to(tl.int32)
     scale = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)
-    result = (tl.interleave(_decode(pairs), _decode(pairs >> 4)) * scale).to(values.dtype.element_ty)
-    tl.store(values + blocks * 32 + tl.arange(0, 32)[None, :], result, mask=blocks < count)
+    return tl.interleave(_decode(pairs), _decode(pairs >> 4)) * scale[:, None]
+
+
+@triton.jit
+def unpack_kernel(packed, scales, values, count, BLOCKS: tl.constexpr):
+    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+    result = load_blocks(packed, scales, blocks, blocks < count).to(values.dtype.element_ty)
+    tl.store(values + blocks[:, None] * 32 + tl.arange(0, 32)[None, :], result, mask=blocks[:, None] < count)

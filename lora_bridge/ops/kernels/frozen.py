@@ -1,0 +1,189 @@
+"""A grouped GEMM with frozen expert weights, which it reads as they are stored: in MXFP4, or in a plain dtype.
+
+The offsets are read on the device, so the host never waits. An adapter's B can be applied in the same launch.
+
+Shapes: T routed tokens, sorted by expert; E experts; I input features; O output features; R rank.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lora_bridge.adapters.grouped import LowRank
+from lora_bridge.ops.kernels import block_size, launching_on
+from lora_bridge.ops.kernels.grouped import find_tile
+from lora_bridge.ops.kernels.mxfp4 import load_blocks
+
+
+def plain_gemm(weight_EOI: Tensor, x_TI: Tensor, offsets_E: Tensor, low_rank: LowRank | None) -> Tensor:
+    """Multiplies each expert's rows by its weight, which may have any strides."""
+    return _launch(x_TI, weight_EOI, None, weight_EOI.shape[1], weight_EOI.stride(), offsets_E, low_rank, False)
+
+
+def mxfp4_gemm(
+    blocks: Tensor,
+    scales: Tensor,
+    x_TI: Tensor,
+    offsets_E: Tensor,
+    low_rank: LowRank | None,
+    *,
+    transposed: bool,
+    scaled_dot: bool,
+) -> Tensor:
+    """Multiplies by MXFP4 weights or, if `transposed`, by their transposes, as the backward pass does.
+
+    `scaled_dot` leaves the decoding to `tl.dot_scaled`, which takes fewer instructions than our portable code. It needs
+    16-bit inputs, and blocks that lie along the summed axis, so it does nothing if `transposed`.
+    """
+    _, rows, blocks_per_row = scales.shape
+    # These strides count blocks. The axis along which a block's 32 values lie has a stride of 0.
+    strides = (rows * blocks_per_row, *((0, blocks_per_row) if transposed else (blocks_per_row, 0)))
+    out_features = 32 * blocks_per_row if transposed else rows
+    weights = (blocks.contiguous(), scales.contiguous())
+    return _launch(x_TI, *weights, out_features, strides, offsets_E, low_rank, scaled_dot and not transposed)
+
+
+def _launch(
+    x_TI: Tensor,
+    weight: Tensor,
+    scales: Tensor | None,
+    out_features: int,
+    strides: tuple[int, ...],
+    offsets_E: Tensor,
+    low_rank: LowRank | None,
+    scaled_dot: bool,
+) -> Tensor:
+    num_rows, in_features = x_TI.shape
+    num_experts = len(offsets_E)
+    y_TO = x_TI.new_empty(num_rows, out_features)
+    if not num_rows:
+        return y_TO
+    hidden_TR, b_EOR, scale = low_rank or (None, None, 1.0)
+    rank = 0 if b_EOR is None else b_EOR.shape[2]
+    # In decoding, a tile holds twice an average expert's rows, so that most weights are read only once.
+    block_t = block_size(2 * num_rows // num_experts, 256 // x_TI.element_size())
+    block_o = max(32, block_size(out_features, 128))
+    # Each expert with rows may end on a part-filled tile.
+    num_tiles = num_rows // block_t + min(num_experts, num_rows)
+    with launching_on(x_TI):
+        gemm_kernel[(num_tiles * triton.cdiv(out_features, block_o),)](
+            x_TI.contiguous(),
+            weight,
+            scales,
+            None if hidden_TR is None else hidden_TR.contiguous(),
+            None if b_EOR is None else b_EOR.contiguous(),
+            y_TO,
+            offsets_E,
+            scale,
+            NUM_EXPERTS=num_experts,
+            IN=in_features,
+            OUT=out_features,
+            STRIDE_E=strides[0],
+            STRIDE_O=strides[1],
+            STRIDE_I=strides[2],
+            RANK=rank,
+            B_STRIDE_E=0 if b_EOR is None or len(b_EOR) == 1 else out_features * rank,
+            SCALED_DOT=scaled_dot,
+            BLOCK_E=block_size(num_experts),
+            BLOCK_T=block_t,
+            BLOCK_O=block_o,
+            BLOCK_I=128 // x_TI.element_size(),
+            BLOCK_R=block_size(rank, 32),
+            num_warps=8 if block_t == 128 else 4,
+        )
+    return y_TO
+
+
+@triton.jit
+def _load_packed_tile(
+    packed,
+    scales,
+    first_row,
+    first_block,
+    NUM_ROWS,
+    BLOCKS_PER_ROW,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+):
+    """Decodes a tile of one expert's matrix, in the orientation in which it is stored."""
+    index = tl.arange(0, TILE_ROWS * TILE_COLUMNS // 32)
+    rows = first_row + index // (TILE_COLUMNS // 32)
+    blocks = first_block + index % (TILE_COLUMNS // 32)
+    values = load_blocks(packed, scales, rows * BLOCKS_PER_ROW + blocks, (rows < NUM_ROWS) & (blocks < BLOCKS_PER_ROW))
+    return tl.reshape(values, (TILE_ROWS, TILE_COLUMNS))
+
+
+@triton.jit
+def gemm_kernel(
+    x_TI,
+    weights,
+    scales,
+    hidden_TR,
+    b_EOR,
+    y_TO,
+    offsets_E,
+    adapter_scale,
+    NUM_EXPERTS: tl.constexpr,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    STRIDE_E: tl.constexpr,
+    STRIDE_O: tl.constexpr,
+    STRIDE_I: tl.constexpr,
+    RANK: tl.constexpr,
+    B_STRIDE_E: tl.constexpr,
+    SCALED_DOT: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_O: tl.constexpr,
+    BLOCK_I: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+):
+    """Computes one tile of y, transposed: weight @ x.T. Tensor cores want the first operand tall, and rows are few."""
+    # Neighbouring programs take the same rows, so that x and one expert's weight stay in the L2 cache.
+    tiles_per_row: tl.constexpr = (OUT + BLOCK_O - 1) // BLOCK_O
+    expert, start, end = find_tile(offsets_E, tl.program_id(0) // tiles_per_row, NUM_EXPERTS, BLOCK_E, BLOCK_T)
+    if end > 0:
+        first_out = tl.program_id(0) % tiles_per_row * BLOCK_O
+        outs = (first_out + tl.arange(0, BLOCK_O))[:, None]
+        rows = (start + tl.arange(0, BLOCK_T)).to(tl.int64)[None, :]
+        total = tl.zeros((BLOCK_O, BLOCK_T), tl.float32)
+        if RANK > 0:
+            for first_rank in range(0, RANK, BLOCK_R):
+                ranks = first_rank + tl.arange(0, BLOCK_R)
+                b_at = b_EOR + expert * B_STRIDE_E + outs * RANK + ranks[None, :]
+                b = tl.load(b_at, mask=(outs < OUT) & (ranks[None, :] < RANK), other=0.0)
+                hidden_at = hidden_TR + rows * RANK + ranks[:, None]
+                hidden = tl.load(hidden_at, mask=(rows < end) & (ranks[:, None] < RANK), other=0.0)
+                total = tl.dot(b.to(hidden.dtype), hidden, total, input_precision="ieee")
+            total *= adapter_scale
+
+        if scales is None:
+            weights += expert * STRIDE_E
+        else:
+            weights += expert * STRIDE_E * 16
+            scales += expert * STRIDE_E
+        for step in range((IN + BLOCK_I - 1) // BLOCK_I):
+            ins = step * BLOCK_I + tl.arange(0, BLOCK_I)
+            x = tl.load(x_TI + rows * IN + ins[:, None], mask=(rows < end) & (ins[:, None] < IN), other=0.0)
+            if SCALED_DOT:
+                pairs = (step * (BLOCK_I // 2) + tl.arange(0, BLOCK_I // 2))[None, :]
+                blocks = (step * (BLOCK_I // 32) + tl.arange(0, BLOCK_I // 32))[None, :]
+                packed = tl.load(weights + outs * (IN // 2) + pairs, mask=(outs < OUT) & (pairs < IN // 2), other=0)
+                exponents = tl.load(scales + outs * STRIDE_O + blocks, mask=(outs < OUT) & (blocks < IN // 32), other=0)
+                x_format: tl.constexpr = "bf16" if x.dtype == tl.bfloat16 else "fp16"
+                total = tl.dot_scaled(packed, exponents, "e2m1", x, None, x_format, total, fast_math=True)
+            else:
+                if scales is None:
+                    inside = (outs < OUT) & (ins[None, :] < IN)
+                    weight = tl.load(weights + outs * STRIDE_O + ins[None, :] * STRIDE_I, mask=inside, other=0.0)
+                elif STRIDE_I == 0:
+                    weight = _load_packed_tile(
+                        weights, scales, first_out, step * (BLOCK_I // 32), OUT, STRIDE_O, BLOCK_O, BLOCK_I
+                    )
+                else:
+                    stored = _load_packed_tile(
+                        weights, scales, step * BLOCK_I, first_out // 32, IN, STRIDE_I, BLOCK_I, BLOCK_O
+                    )
+                    weight = tl.trans(stored.to(x.dtype))
+                total = tl.dot(weight.to(x.dtype), x, total, input_precision="ieee")
+        tl.store(y_TO + rows * OUT + outs, total.to(y_TO.dtype.element_ty), mask=(rows < end) & (outs < OUT))

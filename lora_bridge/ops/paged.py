@@ -1,0 +1,171 @@
+"""Attention of one new token a sequence over a paged KV cache: the plain torch version, and the choice of kernel.
+
+A layer's cache is a row of slots, one for each token, in pages of `page_size`. A sequence numbers its tokens from
+`first` to `end`, and token i lives in page `table[i // page_size]`. The new token is the last.
+
+Shapes: B sequences; N query heads; M key heads; D head size; V value head size; P pages of a sequence; S cache slots;
+K keys.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lora_bridge.adapters.self_check import compare_with_reference
+from lora_bridge.ops.registry import FastPath
+
+# The plain version copies the keys that it reads. It takes this many values at a time, which stay in a CPU's cache.
+_GATHERED_ELEMENTS = {"cpu": 2**19, "other": 2**26}
+
+
+class LayerCache(NamedTuple):
+    key_SMD: Tensor
+    value_SMV: Tensor
+
+
+@dataclass(frozen=True)
+class PageTable:
+    """Where a batch's keys are, for all the layers with one `window`. No sequence has more than `most_keys`."""
+
+    table_BP: Tensor
+    first_B: Tensor
+    end_B: Tensor
+    page_size: int
+    window: int | None
+    most_keys: int
+
+    @property
+    def most_visible(self) -> int:
+        return min(self.most_keys, self.window or self.most_keys)
+
+    @cached_property
+    def last_slots_B(self) -> Tensor:
+        return self._slots(self.end_B[:, None] - 1)[:, 0]
+
+    @cached_property
+    def visible(self) -> tuple[Tensor, Tensor]:
+        """The [B, K] slots of each sequence's last keys, and which of them exist.
+
+        The others repeat the first key, since a slot that was never written may hold a NaN, which no mask would remove.
+        """
+        tokens_BK = self.end_B[:, None] + torch.arange(-self.most_visible, 0, device=self.end_B.device)
+        return self._slots(tokens_BK.maximum(self.first_B[:, None])), tokens_BK >= self.first_B[:, None]
+
+    def _slots(self, tokens_BK: Tensor) -> Tensor:
+        pages_BK = self.table_BP.gather(1, tokens_BK // self.page_size).long()
+        return pages_BK * self.page_size + tokens_BK % self.page_size
+
+
+def store(key_BMD: Tensor, value_BMV: Tensor, cache: LayerCache, pages: PageTable) -> None:
+    """Writes each sequence's new key and value."""
+    cache.key_SMD.index_copy_(0, pages.last_slots_B, key_BMD)
+    cache.value_SMV.index_copy_(0, pages.last_slots_B, value_BMV)
+
+
+def attend(query_BND: Tensor, cache: LayerCache, pages: PageTable, scale: float, sinks_N: Tensor | None) -> Tensor:
+    """Returns [B, N, V]. A sink is a logit with no value."""
+    _, num_key_heads, value_size = cache.value_SMV.shape
+    sizes = (query_BND.shape[1], num_key_heads, query_BND.shape[2], value_size)
+    if not PAGED_ATTENTION.works(query_BND.device, query_BND.dtype, *sizes):
+        return plain_attend(query_BND, cache, pages, scale, sinks_N)
+    from lora_bridge.ops.kernels import attention
+
+    return attention.attend(query_BND, cache, pages, scale, sinks_N)
+
+
+def plain_attend(
+    query_BND: Tensor, cache: LayerCache, pages: PageTable, scale: float, sinks_N: Tensor | None
+) -> Tensor:
+    """Computes in fp32, as the trainer's fused attention does: bf16 rounds whole units off a large score."""
+    slots_BK, exists_BK = pages.visible
+    num_key_heads = cache.key_SMD.shape[1]
+    dtype = torch.promote_types(query_BND.dtype, torch.float32)
+    limit = _GATHERED_ELEMENTS["cpu" if query_BND.is_cpu else "other"]
+    at_once = max(1, limit // (slots_BK.shape[1] * cache.key_SMD.stride(0)))
+    outputs = []
+    for query, slots, exists in zip(*(x.split(at_once) for x in (query_BND, slots_BK, exists_BK)), strict=True):
+        query_BMUD = query.to(dtype).unflatten(1, (num_key_heads, -1))
+        key_BMKD, value_BMKV = (
+            x.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2).to(dtype) for x in cache
+        )
+        if sinks_N is None:
+            output = F.scaled_dot_product_attention(
+                query_BMUD, key_BMKD, value_BMKV, exists[:, None, None], scale=scale
+            )
+        else:
+            scores = (query_BMUD @ key_BMKD.mT * scale).masked_fill_(~exists[:, None, None], -torch.inf)
+            sinks = sinks_N.to(dtype).view(num_key_heads, -1, 1).expand(len(query), -1, -1, -1)
+            output = torch.cat([scores, sinks], dim=3).softmax(3)[..., :-1] @ value_BMKV
+        outputs.append(output.flatten(1, 2))
+    return torch.cat(outputs).to(query_BND.dtype)
+
+
+def rotate_and_store(
+    query_BND: Tensor, key_BMD: Tensor, value_BMD: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, pages: PageTable
+) -> Tensor:
+    """Applies the rotary embedding, stores the new key and value, and returns the queries.
+
+    Feature i turns with feature i + D / 2, by the angle whose cosine is `cos[:, i]`.
+    """
+    rotate = plain_rotate_and_store
+    if ROTATE_AND_STORE.works(query_BND.device, query_BND.dtype):
+        from lora_bridge.ops.kernels.attention import rotate_and_store as rotate  # type: ignore[no-redef]
+    return rotate(query_BND, key_BMD, value_BMD, cos, sin, cache, pages)
+
+
+def plain_rotate_and_store(
+    query_BND: Tensor, key_BMD: Tensor, value_BMD: Tensor, cos: Tensor, sin: Tensor, cache: LayerCache, pages: PageTable
+) -> Tensor:
+    cos, sin = (x[:, None, : query_BND.shape[2] // 2] for x in (cos, sin))
+
+    def rotated(x: Tensor) -> Tensor:
+        low, high = x.chunk(2, dim=2)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+
+    store(rotated(key_BMD), value_BMD, cache, pages)
+    return rotated(query_BND)
+
+
+def _example_pages(device: torch.device, window: int | None) -> PageTable:
+    """Two sequences in 20 shuffled pages of 16: a very short one, and one long enough to be split."""
+    table_BP = (torch.arange(40, dtype=torch.int32, device=device) * 7 % 20).view(2, 20).roll(1, dims=1)
+    first_B, end_B = torch.tensor([[14, 3], [17, 300]], device=device)
+    return PageTable(table_BP, first_B, end_B, 16, window, 300)
+
+
+def _check_attention(
+    device: torch.device, dtype: torch.dtype, heads: int = 8, key_heads: int = 2, size: int = 64, value_size: int = 64
+) -> None:
+    from lora_bridge.ops.kernels import attention
+
+    def run(function: Callable[..., Tensor], draw: Callable[..., Tensor]) -> Tensor:
+        shapes = ((2, heads, size), (320, key_heads, size), (320, key_heads, value_size), (heads,))
+        query, key, value, sinks_N = (draw(*shape).detach().to(dtype) for shape in shapes)
+        cases = ((None, None), (None, sinks_N + 5), (21, sinks_N + 3))
+        cache = LayerCache(key, value)
+        return torch.cat([function(query, cache, _example_pages(device, w), 2 / size**0.5, s) for w, s in cases])
+
+    compare_with_reference(partial(run, attention.attend), partial(run, plain_attend), device, dtype)
+
+
+def _check_rotation(device: torch.device, dtype: torch.dtype) -> None:
+    from lora_bridge.ops.kernels import attention
+
+    def run(function: Callable[..., Tensor], draw: Callable[..., Tensor]) -> Tensor:
+        shapes = ((2, 6, 24), (2, 3, 24), (2, 3, 24), (2, 24), (2, 24))
+        cache = LayerCache(*torch.zeros(2, 320, 3, 24, device=device, dtype=dtype))
+        query = function(*(draw(*shape).detach().to(dtype) for shape in shapes), cache, _example_pages(device, None))
+        return torch.cat([x.flatten() for x in (query, *cache)])
+
+    compare_with_reference(
+        partial(run, attention.rotate_and_store), partial(run, plain_rotate_and_store), device, dtype
+    )
+
+
+PAGED_ATTENTION = FastPath("paged attention", _check_attention)
+ROTATE_AND_STORE = FastPath("RoPE and cache write", _check_rotation)

@@ -1,0 +1,105 @@
+"""Prefill: computing whole contexts into the cache, and drawing the first token of each new sequence.
+
+Shapes: T packed tokens; C contexts; B sequences; H hidden; Y routers; K experts per token.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lora_bridge.models.huggingface.attention import AttentionLayer
+from lora_bridge.models.huggingface.paths import TreeAttention
+from lora_bridge.sampling.cache import PAGE_SIZE, PagedCache, Window
+from lora_bridge.sampling.draw import draw_tokens
+from lora_bridge.sampling.policy import Policy
+from lora_bridge.sampling.scheduler import Prefill
+
+# Tokens per forward pass, which bounds the activations. A longer context is a pass of its own.
+PREFILL_TOKENS = 8192
+# Sequences per draw, which bounds the logits.
+_DRAWN_AT_ONCE = 256
+
+
+def run_prefills(policy: Policy, cache: PagedCache, prefills: list[Prefill]) -> None:
+    """Fills the contexts' pages. A sequence with no token yet gets its first, and its prompt's routes."""
+    for batch in _batches(prefills):
+        hidden_CH, routes = _compute(policy, cache, batch)
+        new = [(index, s) for index, prefill in enumerate(batch) for s in prefill.sequences if not s.token_ids]
+        for start in range(0, len(new), _DRAWN_AT_ONCE):
+            contexts, sequences = zip(*new[start : start + _DRAWN_AT_ONCE], strict=True)
+            logits_BV = policy.logits(hidden_CH[_upload(np.array(contexts), policy)])
+            draws_B = _upload(np.array([sequence.draws[0] for sequence in sequences]), policy)
+            tokens_B, logprobs_B = draw_tokens(logits_BV, draws_B, sequences[0].decoding.temperature)
+            results = torch.stack([tokens_B.double(), logprobs_B.double()], dim=1).cpu().tolist()
+            for index, sequence, (token, logprob) in zip(contexts, sequences, results, strict=True):
+                sequence.token_ids.append(int(token))
+                sequence.logprobs.append(logprob)
+                sequence.routes += routes[index : index + 1]
+
+
+def _compute(policy: Policy, cache: PagedCache, batch: list[Prefill]) -> tuple[Tensor, list[np.ndarray]]:
+    """Runs the contexts as one packed row. Returns each one's last hidden state, and any recorded routes."""
+    contexts = [prefill.token_ids for prefill in batch]
+    num_common = _common_start(contexts)
+    segments = [np.arange(num_common, len(context)) for context in contexts]
+    token_ids = np.concatenate([contexts[0][:num_common], *(context[num_common:] for context in contexts)])
+    positions = np.concatenate([np.arange(num_common), *segments])
+    lengths = [len(segment) for segment in segments]
+    ends = num_common + np.cumsum(lengths)
+    # Where each context's tokens are in the packed row.
+    rows = [np.r_[:num_common, end - length : end] for end, length in zip(ends, lengths, strict=True)]
+    if num_common:
+        tree = TreeAttention([num_common, *lengths], [[0], *([0, 1 + i] for i in range(len(batch)))], policy.device)
+    else:
+        tree = TreeAttention(lengths, [[i] for i in range(len(batch))], policy.device)
+    writes = {window: _upload(_rows_and_slots(batch, rows, window), policy) for window in cache.pools}
+
+    def attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        kept_rows, slots = writes[layer.window]
+        for stored, new in zip(cache.layers[layer.index], (key, value), strict=True):
+            stored.index_copy_(0, slots, new[0].transpose(0, 1)[kept_rows])
+        return tree(layer, query, key, value)
+
+    hidden_TH, routes_TYK = policy.forward(_upload(token_ids, policy), _upload(positions, policy), attend)
+    last_CH = hidden_TH[_upload(ends - 1, policy)]
+    if routes_TYK is None:
+        return last_CH, []
+    routes = routes_TYK.to(torch.int16).cpu().numpy()
+    return last_CH, [routes[own] for own in rows]
+
+
+def _rows_and_slots(batch: list[Prefill], rows: list[np.ndarray], window: Window) -> np.ndarray:
+    """Pairs the packed rows that this pool keeps with their slots. Under a window, a context's start has no pages."""
+    pairs = []
+    for prefill, own_rows in zip(batch, rows, strict=True):
+        allocation = prefill.allocation
+        tokens = np.arange(max(allocation.first, allocation.held[window].start * PAGE_SIZE), allocation.end)
+        slots = allocation.tables[window][tokens // PAGE_SIZE].astype(np.int64) * PAGE_SIZE + tokens % PAGE_SIZE
+        pairs.append(np.stack([own_rows[tokens - allocation.first], slots]))
+    return np.concatenate(pairs, axis=1)
+
+
+def _common_start(contexts: list[np.ndarray]) -> int:
+    """Counts the first tokens that all share, as with a system message. Each context keeps at least its last."""
+    shortest = min(map(len, contexts))
+    starts = np.stack([context[: shortest - 1] for context in contexts])
+    return int(np.cumprod((starts == starts[0]).all(0)).sum()) if len(contexts) > 1 else 0
+
+
+def _batches(prefills: list[Prefill]) -> Iterator[list[Prefill]]:
+    batch: list[Prefill] = []
+    total = 0
+    for prefill in prefills:
+        if batch and total + len(prefill.token_ids) > PREFILL_TOKENS:
+            yield batch
+            batch, total = [], 0
+        batch.append(prefill)
+        total += len(prefill.token_ids)
+    if batch:
+        yield batch
+
+
+def _upload(array: np.ndarray, policy: Policy) -> Tensor:
+    return torch.from_numpy(array).to(policy.device, non_blocking=True)

@@ -1,0 +1,140 @@
+"""Continuous batching: which sequences decode next, and which wait for a slot or for cache.
+
+Sequences are served in order. When pages run out, the youngest gives its own back and is recomputed later from its
+tokens, so the oldest always gets on. Nothing here touches the device.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lora_bridge.sampling.cache import Allocation, PagedCache
+from lora_bridge.sampling.protocol import Completion, Decoding, Request
+
+
+@dataclass(eq=False)
+class Sequence:
+    """One completion in the making. All that it needs to go on is here, on the host; `allocation` only saves work."""
+
+    request: Request
+    seed: int
+    decoding: Decoding
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    routes: list[NDArray[np.int16]] = field(default_factory=list)
+    allocation: Allocation | None = None
+
+    @cached_property
+    def draws(self) -> NDArray[np.float64]:
+        """One uniform number for each token. They come from the seed alone, so no scheduling changes the tokens."""
+        return np.random.RandomState(self.seed).random_sample(self.decoding.max_new_tokens)
+
+    @property
+    def num_left(self) -> int:
+        return self.decoding.max_new_tokens - len(self.token_ids)
+
+    @property
+    def is_finished(self) -> bool:
+        if not self.token_ids:
+            return False
+        has_stopped = self.token_ids[-1] in self.decoding.stop_token_ids
+        return has_stopped or not self.num_left or not math.isfinite(self.logprobs[-1])
+
+    def context(self) -> NDArray[np.int64]:
+        """The tokens whose keys must be cached. The last sampled token is the next decode step's input."""
+        return np.concatenate([self.request.token_ids, self.token_ids[:-1]]).astype(np.int64)
+
+    def completion(self) -> Completion:
+        return Completion(
+            np.array(self.token_ids, np.int64),
+            np.array(self.logprobs, np.float32),
+            truncated=self.token_ids[-1] not in self.decoding.stop_token_ids,
+            routes=np.concatenate(self.routes) if self.routes else None,
+        )
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """A context to compute once, into the pages that all of `sequences` share."""
+
+    token_ids: NDArray[np.int64]
+    sequences: list[Sequence]
+    allocation: Allocation
+
+
+class Scheduler:
+    """Runs up to `num_slots` sequences at once, with pages reserved for `num_steps` tokens ahead."""
+
+    def __init__(self, sequences: Iterable[Sequence], cache: PagedCache, num_slots: int, num_steps: int) -> None:
+        self._cache, self._num_slots, self._num_steps = cache, num_slots, num_steps
+        self._waiting = deque(sequences)
+        # These hold pages. The first `num_slots` decode, and the rest of their group waits with its prompt cached.
+        self._resident: list[Sequence] = []
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._waiting or self._resident)
+
+    def admit(self) -> list[Prefill]:
+        """Gives free slots to waiting sequences as far as the cache allows, and returns what must be computed."""
+        prefills: list[Prefill] = []
+        if not self._waiting:
+            return prefills
+        self.next_batch()  # those that are running take their pages first
+        while self._waiting and (num_free := self._num_slots - len(self._resident)) > 0:
+            group = self._next_group()
+            token_ids = group[0].context()
+            num_running = min(len(group), num_free)
+            if self._resident and not self._cache.has_room(len(token_ids), num_running, self._num_steps):
+                break
+            allocations = self._cache.allocate(len(token_ids), len(group))
+            for sequence, allocation in zip(group, allocations, strict=True):
+                sequence.allocation = allocation
+                self._resident.append(self._waiting.popleft())
+            prefills.append(Prefill(token_ids, group, allocations[0]))
+            if not all(map(self._reserve, group[:num_running])):
+                break
+        return prefills
+
+    def next_batch(self) -> list[Sequence]:
+        """Returns the sequences to decode, each with pages for its next steps. The youngest make room if need be."""
+        index = 0
+        while index < min(self._num_slots, len(self._resident)):
+            if self._reserve(self._resident[index]):
+                index += 1
+            else:
+                assert len(self._resident) > 1, "the cache holds any one sequence"
+                self._release(self._resident[-1])
+                self._waiting.appendleft(self._resident.pop())
+        return self._resident[:index]
+
+    def retire(self) -> None:
+        """Frees the slots and pages of the sequences that have finished."""
+        for sequence in self._resident:
+            if sequence.is_finished:
+                self._release(sequence)
+        self._resident = [sequence for sequence in self._resident if sequence.allocation is not None]
+
+    def _next_group(self) -> list[Sequence]:
+        """The first waiting sequence, and those right after it whose context is the same prompt."""
+        first, group = self._waiting[0], []
+        for sequence in self._waiting:
+            if sequence.request is not first.request or len(sequence.token_ids) > 1:
+                break
+            group.append(sequence)
+        return group or [first]
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        assert sequence.allocation is not None
+        return self._cache.reserve(sequence.allocation, min(self._num_steps, sequence.num_left))
+
+    def _release(self, sequence: Sequence) -> None:
+        assert sequence.allocation is not None
+        self._cache.release(sequence.allocation)
+        sequence.allocation = None
+        vars(sequence).pop("draws", None)  # as long as the limit, and made again if they are needed
