@@ -153,9 +153,10 @@ def _expert_by_expert(x_TI: Tensor, weight_EIO: Tensor, groups: TokenGroups) -> 
 
 def _unpack_first(x_TI: Tensor, stack: PackedStack, groups: TokenGroups, transposed: bool) -> Tensor:
     """Unpacks the whole stack if a kernel can take it without the host, and otherwise a few experts at a time."""
-    dtype, (num_experts, *features) = matmul_dtype(x_TI.device, x_TI.dtype), stack.shape
-    if FROZEN_GEMM.works(x_TI.device, dtype):
-        return _multiply(x_TI, stack.unpack(slice(None), dtype), groups, transposed)
+    if FROZEN_GEMM.works(x_TI.device, x_TI.dtype):
+        return _multiply(x_TI, stack.unpack(slice(None), x_TI.dtype), groups, transposed)
+    dtype = matmul_dtype(x_TI.device, x_TI.dtype)
+    num_experts, *features = stack.shape
     at_once = max(1, _UNPACKED_ELEMENTS["cpu" if x_TI.is_cpu else "other"] // (features[0] * features[1]))
     results, start = [x_TI.new_empty(0, features[transposed])], 0
     for first in range(0, num_experts, at_once):
