@@ -1,4 +1,4 @@
-"""A grouped product against fp64 arithmetic, expert by expert."""
+"""A grouped GEMM against fp64 arithmetic, expert by expert."""
 
 import torch
 
@@ -17,7 +17,7 @@ CASES = [
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
-def check_gemm(product, counts, in_features, out_features, device, dtype):
+def check_gemm(gemm, counts, in_features, out_features, device, dtype):
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape):
@@ -31,7 +31,7 @@ def check_gemm(product, counts, in_features, out_features, device, dtype):
     expected = exact[2] + torch.einsum("ti,toi->to", exact[0], exact[1][experts])
     expected.backward(upstream.double())
     groups = TokenGroups.from_counts(torch.tensor(counts), torch.device(device))
-    output = multiply_add(product, ours[0], ours[1], groups, ours[2])
+    output = multiply_add(gemm, ours[0], ours[1], groups, ours[2])
     output.backward(upstream.to(device))
 
     assert output.dtype == dtype

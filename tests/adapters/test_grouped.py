@@ -14,10 +14,10 @@ from tests.tiny_models import tiny_model
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("product", [torch_gemm, loop_gemm])
-def test_products_equal_exact_arithmetic(product, dtype, device):
+@pytest.mark.parametrize("gemm", [torch_gemm, loop_gemm])
+def test_gemms_equal_exact_arithmetic(gemm, dtype, device):
     for case in CASES:
-        check_gemm(product, *case, device, dtype)
+        check_gemm(gemm, *case, device, dtype)
 
 
 class Operators(TorchDispatchMode):

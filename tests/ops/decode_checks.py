@@ -111,7 +111,9 @@ def check_dispatch(device, dtype):
         assert ours.groups.counts == chosen.flatten().bincount(minlength=11).tolist()
         rows, bias = draw(len(order), width), draw(11, width) if has_bias else None
         terms = rows.double() + (ours.gates_T.double()[:, None] * bias.double()[experts] if has_bias else 0)
-        assert_close(ours.combine(rows, bias), terms.new_zeros(num_tokens, width).index_add(0, order // top_k, terms), dtype)
+        assert_close(
+            ours.combine(rows, bias), terms.new_zeros(num_tokens, width).index_add(0, order // top_k, terms), dtype
+        )
 
 
 def check_frozen_gemm(device, dtype):
@@ -131,7 +133,11 @@ def check_frozen_gemm(device, dtype):
         expected = torch.einsum("ti,toi->to", x.double(), values.double()[experts])
         gradient = torch.einsum("to,toi->ti", upstream.double(), values.double()[experts])
         update = 0.7 * torch.einsum("tr,tor->to", hidden.double(), b.double()[experts * (not is_shared)])
-        for weight in (mxfp4.Mxfp4Stack(blocks, scales, dtype), values.to(dtype).contiguous(), values.to(dtype).mT.contiguous().mT):
+        for weight in (
+            mxfp4.Mxfp4Stack(blocks, scales, dtype),
+            values.to(dtype).contiguous(),
+            values.to(dtype).mT.contiguous().mT,
+        ):
             forward, backward = (frozen._kernel(x, weight, transposed) for transposed in (False, True))
             assert_close(forward(x, offsets, LowRank(hidden, b, 0.7)), expected + update, dtype)
             assert_close(backward(upstream, offsets, None), gradient, dtype)

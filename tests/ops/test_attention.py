@@ -4,7 +4,9 @@ import torch
 from lora_bridge.models.huggingface import paths
 from lora_bridge.models.huggingface.attention import AttentionLayer
 from lora_bridge.models.huggingface.paths import TreeAttention
+from lora_bridge.ops import paged
 from tests.devices import DEVICES
+from tests.ops.decode_checks import check_attention
 from tests.tiny_models import relative_error
 
 LENGTHS = [150, 1, 200, 33, 70, 5]
@@ -49,3 +51,10 @@ def test_a_pack_attends_as_the_full_matrix_does(window, has_sinks, run_paths, de
     if device == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 0):
         assert paths.FLASH_ATTENTION.works(torch.device("cuda", 0), dtype, 24)
         assert paths.FLASH_ATTENTION.works(torch.device("cuda", 0), torch.bfloat16, 64)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_plain_paged_attention_equals_exact_arithmetic(device, monkeypatch):
+    monkeypatch.setattr(paged, "_GATHERED_ELEMENTS", dict.fromkeys(("cpu", "other"), 9000))
+    for dtype in (torch.float32, torch.bfloat16):
+        check_attention(paged.plain_attend, device, dtype)

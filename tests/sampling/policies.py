@@ -1,13 +1,19 @@
 """Tiny policies to sample from, and the plain transformers models that compute the same."""
 
+import copy
+
 import numpy as np
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from lora_bridge import LoraSpec, inject
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.huggingface.engine import TransformersEngine
+from lora_bridge.engines.huggingface.loading import output_head, prepare_model
 from lora_bridge.engines.protocol import EngineSettings
+from lora_bridge.models.huggingface.mxfp4 import pack_experts
 from lora_bridge.sampling.protocol import Request
+from lora_bridge.sampling.sampler import LocalSampler
 from tests.tiny_models import VOCABULARY, randomise_b, tiny_model
 
 SPEC = LoraSpec(rank=3, alpha=6)
@@ -22,6 +28,43 @@ def adapted(model, spec=SPEC):
 
 def tiny_engine(family, spec=SPEC, **settings):
     return TransformersEngine(tiny_model(family), lambda chunks: adapted(chunks[0], spec), EngineSettings(**settings))
+
+
+def packed(model):
+    """Gives a gpt-oss random MXFP4 experts. Returns it, and a stock copy with the values that transformers decodes."""
+    stock, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    for ours, theirs in zip(model.model.layers, stock.model.layers, strict=True):
+        for leaf in ("gate_up_proj", "down_proj"):
+            num_experts, in_features, out_features = getattr(ours.mlp.experts, leaf).shape
+            shape = (num_experts, out_features, in_features // 32)
+            blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=generator)
+            scales = torch.randint(121, 124, shape, dtype=torch.uint8, generator=generator)
+            pack_experts(ours.mlp.experts, leaf, blocks, scales, model.dtype)
+            getattr(theirs.mlp.experts, leaf).data = convert_moe_packed_tensors(blocks, scales, dtype=model.dtype).cpu()
+    return model, stock
+
+
+def sampler_of(model, batch_size=64, **options):
+    prepare_model(model)
+    return LocalSampler(model, output_head(model).logits, batch_size, **options)
+
+
+def flat(groups):
+    return [completion for group in groups for completion in group]
+
+
+def tokens_of(groups):
+    return [completion.token_ids.tolist() for completion in flat(groups)]
+
+
+@torch.no_grad()
+def assert_sampled_from(oracle, requests, groups, temperature, atol=2e-5):
+    """Checks the log-probabilities against the oracle's uncached forward."""
+    for sample, completion in zip(as_samples(requests, groups), flat(groups), strict=True):
+        logprobs = (full_logits(oracle, sample) / temperature).log_softmax(1)
+        np.testing.assert_allclose(
+            completion.logprobs, logprobs[np.arange(len(logprobs)), completion.token_ids], atol=atol
+        )
 
 
 def requests_of(lengths=(1, 4, 5, 6, 15), group_sizes=(3, 1, 4, 2, 3), start=()):

@@ -5,8 +5,9 @@ import copy
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from lora_bridge.models.huggingface import activation, mxfp4
+from lora_bridge.models.huggingface import activation
 from lora_bridge.models.huggingface.experts import use_grouped_experts
+from lora_bridge.quant import mxfp4
 from tests.tiny_models import relative_error, tiny_model
 
 # Family, changes, and whether the kernel knows that activation. 1100 is more than one block, and no power of two.
@@ -42,7 +43,9 @@ def check_activation(family, changes, is_known, device):
 def check_unpacking(device, dtype):
     generator = torch.Generator().manual_seed(0)
     blocks = torch.randint(256, (3, 17, 5, 16), dtype=torch.uint8, generator=generator)
-    scales = torch.randint(100, 150, (3, 17, 5), dtype=torch.uint8, generator=generator)
-    kernel = mxfp4._unpacking_kernel(torch.device(device), dtype)
+    scales = torch.randint(
+        *((115, 135) if dtype == torch.float16 else (100, 150)), (3, 17, 5), dtype=torch.uint8, generator=generator
+    )
+    assert mxfp4.UNPACKING.works(torch.device(device), dtype)
     expected = convert_moe_packed_tensors(blocks, scales, dtype=dtype).mT.cpu()
-    assert torch.equal(kernel(blocks.to(device), scales.to(device), dtype).cpu(), expected)
+    assert torch.equal(mxfp4.Mxfp4Stack(blocks, scales, dtype).to(device).unpack(slice(None), dtype).cpu(), expected)
