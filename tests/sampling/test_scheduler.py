@@ -59,8 +59,11 @@ def test_a_finished_sequences_slot_goes_to_a_waiting_one(model, expected, batche
     assert max(map(len, batches)) == 3
 
 
-@pytest.mark.parametrize(("free_bytes", "num_steps"), [(0, 1), (0, 7), (400_000, 1), (400_000, 16)])
-def test_a_short_cache_makes_sequences_wait_and_recompute(model, expected, batches, free_bytes, num_steps, monkeypatch):
+@pytest.mark.parametrize(("free_bytes", "num_steps"), [(0, 1), (0, 7), (200_000, 1), (200_000, 16)])
+def test_a_short_cache_makes_sequences_wait_and_recompute(model, batches, free_bytes, num_steps, monkeypatch):
+    decoding = Decoding(40, frozenset(), record_routes=True)
+    expected = sampler_of(model).sample(REQUESTS, decoding)
+    batches.clear()
     monkeypatch.setattr(sampler_module, "free_bytes", lambda device: free_bytes)
     monkeypatch.setitem(sampler_module._STEPS_AT_ONCE, "cpu", num_steps)
     contexts, run_prefills = [], sampler_module.run_prefills
@@ -70,8 +73,8 @@ def test_a_short_cache_makes_sequences_wait_and_recompute(model, expected, batch
         run_prefills(policy, cache, prefills)
 
     monkeypatch.setattr(sampler_module, "run_prefills", note_prefills)
-    assert_same(sampler_of(model).sample(REQUESTS, DECODING), expected)
-    assert max(map(len, batches)) > 1
+    assert_same(sampler_of(model).sample(REQUESTS, decoding), expected)
+    assert 1 < max(map(len, batches)) < 11
     assert max(contexts) > 1, "no sequence was recomputed"
 
 

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from tests.launch import ROOT
+from tests.support.ranks import ROOT
 
 _WITHOUT_OPTIONAL_PACKAGES = "sys.modules.update(dict.fromkeys(['megatron', 'peft', 'triton', 'trl']))"
 
@@ -26,6 +26,7 @@ def test_with_the_cpu_stack_it_checks_te_and_says_how():
     assert "_GroupedLinear.forward(ctx, inp, " in output
     assert "activation_dtype" in output
     assert output.count("auto    takes torch") == output.count("te      passed") == 3
+    assert "paged attention               unusable: Triton" in output
     assert output.endswith("Fallbacks in force\n  none\n")
 
 

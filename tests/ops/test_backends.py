@@ -18,7 +18,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.ops import backends
 from lora_bridge.ops.backends import auto_order, choose_backend, select_gemm
 from lora_bridge.vendors import install_rocm_fallback, te_gemm
-from tests.launch import ROOT
+from tests.support.ranks import ROOT
 from tests.vendors.gemms import CPU, assert_equals_loop, caught_warnings
 
 
