@@ -27,7 +27,7 @@ def adapted(model, spec=SPEC):
 
 
 def tiny_engine(family, spec=SPEC, **settings):
-    return TransformersEngine(tiny_model(family), lambda chunks: adapted(chunks[0], spec), EngineSettings(**settings))
+    return TransformersEngine(adapted(tiny_model(family), spec), EngineSettings(**settings))
 
 
 def packed(model):

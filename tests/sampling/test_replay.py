@@ -7,19 +7,20 @@ import pytest
 import torch
 
 from lora_bridge import LoraSpec
-from lora_bridge.engines.protocol import Scoring
+from lora_bridge.engines.huggingface.engine import TransformersEngine
+from lora_bridge.engines.protocol import EngineSettings
+from lora_bridge.models import routing
 from lora_bridge.models.huggingface.routing import find_routers
 from lora_bridge.sampling.protocol import Decoding
-from lora_bridge.sampling.sampler import LocalSampler
-from tests.sampling.policies import STOP_TOKENS, adapted, as_samples, requests_of, tiny_engine
-from tests.tiny_models import MOE_FAMILIES, relative_error, tiny_model
+from tests.sampling.policies import STOP_TOKENS, adapted, as_samples, packed, requests_of, tiny_engine
+from tests.tiny_models import MOE_FAMILIES, plain_logprobs, relative_error, tiny_model
 
 WITH_ROUTER = LoraSpec(rank=3, alpha=6, targets=["all-linear", "router"])
 
 
 def roll_out(engine):
     requests, decoding = requests_of(start=(9, 8)), Decoding(8, STOP_TOKENS, record_routes=True)
-    groups = LocalSampler(engine.model, engine.head.logits, 64).sample(requests, decoding)
+    groups = engine.sample(requests, decoding)
     return as_samples(requests, groups), np.concatenate([c.logprobs for group in groups for c in group])
 
 
@@ -38,7 +39,26 @@ def test_replaying_a_models_own_routes_changes_nothing(family):
     engine = tiny_engine(family, micro_batch_size=5)
     samples, sampled = roll_out(engine)
     assert all(len(sample.routes) == len(sample) - 1 for sample in samples)
-    np.testing.assert_allclose(joined(engine.score(samples)), sampled, atol=2e-5)
+    np.testing.assert_allclose(joined(engine.forward(samples)), sampled, atol=2e-5)
+
+
+def test_routes_are_recorded_and_replayed_on_packed_experts():
+    model, stock = packed(tiny_model("gpt_oss"))
+    engine = TransformersEngine(adapted(model), EngineSettings(micro_batch_size=5))
+    samples, sampled = roll_out(engine)
+    np.testing.assert_allclose(joined(engine.forward(samples)), sampled, atol=2e-5)
+    oracle = adapted(stock)
+    expected = torch.cat([plain_logprobs(oracle, sample) for sample in samples])
+    np.testing.assert_allclose(sampled, expected.detach(), atol=2e-5)
+    rerouted = [replace(sample, routes=(sample.routes + 1) % 4) for sample in samples]
+    assert np.abs(joined(engine.forward(rerouted)).numpy() - sampled).max() > 0.05
+
+
+def test_routers_are_wrapped_once_a_rollout(monkeypatch):
+    engine, wrapped, wrap = tiny_engine("gpt_oss"), [], routing.wrapped_method
+    monkeypatch.setattr(routing, "wrapped_method", lambda module, *rest: wrapped.append(module) or wrap(module, *rest))
+    roll_out(engine)
+    assert wrapped == [router for router, _ in find_routers(engine.model)]
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -51,8 +71,8 @@ def test_replay_holds_the_routes_and_keeps_the_gates_live(family, recompute, mon
     samples.insert(1, replace(samples[0], routes=(samples[0].routes + 1) % 4))
     perturb_routers(engine.model)
     perturb_routers(oracle)
-    free = joined(engine.score([replace(sample, routes=None) for sample in samples]))
-    replayed = joined(engine.accumulate(samples, lambda _, logprobs: logprobs.sum(), Scoring()))
+    free = joined(engine.forward([replace(sample, routes=None) for sample in samples]))
+    replayed = joined(engine.forward_backward(samples, lambda _, logprobs: logprobs.sum()).scores)
     assert (free - replayed).abs().max() > 0.05
 
     expected = []

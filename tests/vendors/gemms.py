@@ -24,7 +24,7 @@ def caught_warnings():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield messages
-    messages += [str(warning.message) for warning in caught if "/lora_bridge/vendors/" in warning.filename]
+    messages += [str(warning.message) for warning in caught if "/lora_bridge/" in warning.filename]
 
 
 def operands(counts, dtype=torch.float32):

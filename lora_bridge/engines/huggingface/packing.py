@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lora_bridge.data.sample import Sample
-from lora_bridge.models.huggingface.paths import PathAttention
+from lora_bridge.models.huggingface.paths import TreeAttention
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Pack:
 
     token_ids_T: Tensor
     positions_T: Tensor
-    attention: PathAttention
+    attention: TreeAttention
     predicting_rows_S: Tensor
     targets_S: Tensor
     routes_TYK: Tensor | None = None
@@ -58,7 +58,7 @@ def pack_samples(samples: Sequence[Sample], device: torch.device) -> Pack:
     return Pack(
         token_ids_T=joined([sample.token_ids[span] for sample, span in sources], empty_length=1),
         positions_T=joined(positions, empty_length=1),
-        attention=PathAttention([len(p) for p in positions] or [1], [run.path for run in runs] or [[0]], device),
+        attention=TreeAttention([len(p) for p in positions] or [1], [run.path for run in runs] or [[0]], device),
         predicting_rows_S=joined([np.concatenate(own)[at] for own, at in zip(rows, predicting, strict=True)]),
         targets_S=joined([sample.token_ids[sample.supervised] for sample in samples]),
         routes_TYK=torch.from_numpy(np.concatenate(routes)).to(device) if routes else None,

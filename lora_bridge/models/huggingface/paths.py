@@ -76,5 +76,3 @@ def _check_flash(device: torch.device, dtype: torch.dtype, head_size: int = 64) 
 FLASH_ATTENTION = FastPath(
     "flash attention", _check_flash, lambda device: None if device.type == "cuda" else "it needs a GPU"
 )
-
-PathAttention = TreeAttention
