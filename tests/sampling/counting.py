@@ -1,5 +1,6 @@
 """Running the GPU's code at real size on meta tensors, and counting launches, bytes, host waits and memory."""
 
+import sys
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -7,7 +8,6 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.nn.functional as F
-from lora_bridge.planning.settings import engine_settings
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
@@ -22,6 +22,7 @@ from lora_bridge.ops import frozen
 from lora_bridge.ops.registry import FAST_PATHS
 from lora_bridge.ops.triton_gemm import TritonGemm
 from lora_bridge.planning.known_models import known_config
+from lora_bridge.planning.settings import engine_settings
 from lora_bridge.sampling import sampler
 from lora_bridge.spec import plan_adapters
 from tests.ops.launches import intercepted_launches
@@ -135,7 +136,7 @@ def on_a_meta_gpu(free_bytes=80e9):
         patch.setattr(sampler, "free_bytes", lambda device: free_bytes - counts.live_bytes)
         patch.setattr(sampler, "_return_memory", lambda device: None)
         patch.setattr(TransformersEngine, "_check_against_stock_forward", lambda engine: None)
-        patch.setattr("torch.optim.adam._device_dtype_check_for_fused", lambda parameter: None)
+        patch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda parameter: None)
         yield counts
 
 
