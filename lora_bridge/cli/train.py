@@ -4,7 +4,6 @@ import argparse
 
 from lora_bridge.distributed import launch_rank
 from lora_bridge.recipe import dump_recipe, load_recipe
-from lora_bridge.tasks import check_task_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     if arguments.show:
+        from lora_bridge.tasks import check_task_settings
+
         check_task_settings(recipe)
         if launch_rank() == 0:
             print(dump_recipe(recipe), end="")

@@ -88,6 +88,7 @@ class Engine(ABC):
         self._run(batch, scoring, None)
         return batch.gather(self.world).scores
 
+    @torch.enable_grad()
     def forward_backward(
         self, items: Sequence[LossItem], loss: Loss, scoring: Scoring = PLAIN_SCORING, *, adapter: str = DEFAULT_ADAPTER
     ) -> LossResult:

@@ -43,6 +43,11 @@ class Completion:
     truncated: bool
     routes: NDArray[np.int16] | None = None
 
+    @property
+    def answer_ids(self) -> NDArray[np.int64]:
+        """The sampled tokens without the stop token."""
+        return self.token_ids if self.truncated else self.token_ids[:-1]
+
 
 def as_sample(prompt_ids: NDArray[np.integer], completion: Completion) -> Sample:
     """Joins a prompt and its completion into a sample in which exactly the sampled tokens are supervised."""

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from lora_bridge.data.row_type import RowType
+    from lora_bridge.distributed import World
     from lora_bridge.engines.base import Engine
     from lora_bridge.engines.protocol import ModelSource
     from lora_bridge.recipe.schema import Recipe
@@ -46,6 +47,7 @@ class TaskContext:
     source: ModelSource
     tokenizer: PreTrainedTokenizerBase
     stop_token_ids: frozenset[int]
+    world: World
     log_samples: Callable[[Sequence[Mapping[str, Any]]], None]
 
 

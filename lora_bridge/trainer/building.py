@@ -1,8 +1,10 @@
 """Builds a recipe's tokenizer, task and engine."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from os import PathLike
 from pathlib import Path
 
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
@@ -25,6 +27,7 @@ from lora_bridge.ops.backends import choose_backend
 from lora_bridge.planning.settings import engine_settings, megatron_settings, model_source
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.run_dir.metrics import append_samples
+from lora_bridge.spec import Projection
 from lora_bridge.tasks import task_of
 from lora_bridge.tasks.protocol import Task, TaskContext
 
@@ -47,8 +50,9 @@ def load_tokenizer(recipe: Recipe) -> tuple[PreTrainedTokenizerBase, frozenset[i
 
 def build_task(recipe: Recipe) -> Task:
     """Returns the recipe's task, with its data read."""
-    log_samples = partial(append_samples, World.current(), Path(recipe.output_dir))
-    context = TaskContext(model_source(recipe.model), *load_tokenizer(recipe), log_samples)
+    world = World.current()
+    log_samples = partial(append_samples, world, Path(recipe.output_dir))
+    context = TaskContext(model_source(recipe.model), *load_tokenizer(recipe), world, log_samples)
     return task_of(recipe).build(recipe, context)
 
 
@@ -63,6 +67,12 @@ def build_engine(recipe: Recipe, name: EngineName) -> Engine:
     return engine
 
 
+def init_from_saved(source: str | PathLike[str], recipe: Recipe, projections: Sequence[Projection]) -> AdapterInit:
+    """Starts an adapter from a saved one, with that one's targets and ranks and the recipe's dropout and backend."""
+    weights = read_adapter(source, projections)
+    return AdapterInit.from_weights(weights, recipe.lora.backend).with_dropout(recipe.lora.dropout)
+
+
 def _plan_default_adapter(recipe: Recipe) -> AdapterInit:
     """Plans on a model without weights, so that a bad target or adapter is refused before any download."""
     lora = recipe.lora
@@ -70,8 +80,7 @@ def _plan_default_adapter(recipe: Recipe) -> AdapterInit:
     if lora.init_from is None:
         init = AdapterInit.from_spec(recipe.lora_spec(), projections)
     else:
-        weights = read_adapter(lora.init_from, projections)
-        init = AdapterInit.from_weights(weights, lora.backend).with_dropout(lora.dropout)
+        init = init_from_saved(lora.init_from, recipe, projections)
         log(f"Targets, ranks and scales are those of lora.init_from, {lora.init_from}.")
     show_adapters(projections, init.plans)
     return init

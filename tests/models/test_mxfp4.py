@@ -28,7 +28,10 @@ def write_checkpoint(folder, without=None):
             tensors[name] = value.bfloat16()
     tensors.pop(without, None)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    config = model.config.to_dict() | {
+        "quantization_config": {"quant_method": "mxfp4"},
+        "architectures": ["GptOssForCausalLM"],
+    }
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
 

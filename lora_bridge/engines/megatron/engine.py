@@ -40,6 +40,9 @@ class MegatronEngine(Engine):
     It samples from a transformers copy of the model, which it loads from `source` when that is first needed.
     """
 
+    # Loading a model replaces the global parallel state, so only the newest engine can run.
+    _num_made = 0
+
     def __init__(
         self,
         chunks: list[GPTModel],
@@ -55,7 +58,8 @@ class MegatronEngine(Engine):
         self._chunks = chunks
         self._config = chunks[0].config
         self._config.finalize_model_grads_func = finalize_model_grads
-        self._tp_group = parallel_state.get_tensor_model_parallel_group()
+        MegatronEngine._num_made += 1
+        self._number = MegatronEngine._num_made
         self._copy = SamplingCopy(source, settings, self.device, self.world)
 
     def seed(self, seed: int) -> None:
@@ -78,7 +82,7 @@ class MegatronEngine(Engine):
         return self._copy.sample(requests, decoding, adapter)
 
     def _activate(self, adapter: str | None) -> None:
-        if parallel_state.get_tensor_model_parallel_group() is not self._tp_group:
+        if self._number != MegatronEngine._num_made:
             raise UserError(
                 "Another Megatron model has been loaded since this one, and Megatron keeps one parallel layout for "
                 "each process. Use one trainer at a time, with add_adapter for more adapters."

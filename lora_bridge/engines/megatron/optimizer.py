@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.engines.optimizer import AdapterOptimizer
 from lora_bridge.engines.protocol import EngineSettings
+from lora_bridge.models.megatron.wrapping import finish_parameter_gather
 
 
 class MegatronOptimizer(AdapterOptimizer):
@@ -46,10 +47,7 @@ class MegatronOptimizer(AdapterOptimizer):
         self._parts = [part for part in self._chain.chained_optimizers if not part.is_stub_optimizer]
 
     def wait_for_parameters(self) -> None:
-        # With an overlapped gather, other ranks' updates would otherwise arrive only during the next forward pass.
-        if self._megatron.overlap_param_gather:
-            for chunk in self.ddp_chunks:
-                chunk.start_param_sync(force_sync=True)
+        finish_parameter_gather(self.ddp_chunks)
 
     def moment(self, key: str, parameter: nn.Parameter) -> Tensor:
         whole = torch.zeros_like(parameter)

@@ -4,6 +4,7 @@ The layer stays where it is and gains a child, `adapter`, and a subclass of the 
 names and load as before, and whatever reads the layer's attributes or class name still finds them.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from inspect import isfunction
 from typing import Any
@@ -152,3 +153,10 @@ def keep_backward_alive(embedding: nn.Module) -> None:
 
 def _require_gradient(embedding: nn.Module, args: tuple, output: Tensor) -> Tensor:
     return output.detach().requires_grad_() if torch.is_grad_enabled() and not output.requires_grad else output
+
+
+def finish_parameter_gather(chunks: Sequence[Any]) -> None:
+    """Gathers the other ranks' updates now. With an overlapped gather they would arrive in the next forward pass."""
+    for chunk in chunks:
+        if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
+            chunk.start_param_sync(force_sync=True)

@@ -46,8 +46,7 @@ def grade(
     answers = []
     for prompt, group in zip(prompts, groups, strict=True):
         question = text(prompt.token_ids)
-        bodies = (c.token_ids if c.truncated else c.token_ids[:-1] for c in group)
-        answers += [Answer(question, text(body), prompt.label, prompt.fields) for body in bodies]
+        answers += [Answer(question, text(c.answer_ids), prompt.label, prompt.fields) for c in group]
     scored = zip(answers, world.map(reward.score, answers), strict=True)
     return [[Graded(completion, *next(scored)) for completion in group] for group in groups]
 

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from lora_bridge.distributed import World
 from lora_bridge.engines.huggingface.loading import load_config
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.formats.export import export_adapter
@@ -12,7 +13,7 @@ from lora_bridge.rollouts.server import ServerSampler
 from lora_bridge.rollouts.server_apis import SERVER_APIS
 
 
-def server_sampler(recipe: Recipe, source: ModelSource) -> ServerSampler:
+def server_sampler(recipe: Recipe, source: ModelSource, world: World) -> ServerSampler:
     rollout = recipe.rollout
     assert rollout.url is not None
     config = load_config(source)
@@ -25,4 +26,5 @@ def server_sampler(recipe: Recipe, source: ModelSource) -> ServerSampler:
         Path(recipe.output_dir, ".rollout_adapter"),
         vocabulary_size=config.get_text_config().vocab_size,
         concurrency=rollout.batch_size,
+        world=world,
     )

@@ -50,7 +50,7 @@ class GrpoTask(Task):
             self.reward = load_reward(recipe.grpo.reward, timeout_seconds=recipe.grpo.reward_timeout)
             stack.callback(self.reward.close)
             if rollout.backend != "local":
-                self._server = stack.enter_context(closing(server_sampler(recipe, context.source)))
+                self._server = stack.enter_context(closing(server_sampler(recipe, context.source, context.world)))
             self.data = load_prompt_data(recipe.data, context.tokenizer)
             self._check_labels()
             self._resources = stack.pop_all()
@@ -124,7 +124,7 @@ class GrpoTask(Task):
             # Every time, and not only after an update: a checkpoint may have been loaded, or the server restarted.
             self._server.update(self.engine.weights)
             groups = self._server.sample(requests, decoding)
-        return grade(self.reward, self.context.tokenizer, prompts, groups, self.engine.world)
+        return grade(self.reward, self.context.tokenizer, prompts, groups, self.context.world)
 
     def _episodes(self, prompt: Prompt, group: list[Graded]) -> list[Episode]:
         advantages = group_advantages([item.reward for item in group], scaled=self.learner.objective.scales_advantages)
