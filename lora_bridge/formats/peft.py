@@ -101,10 +101,6 @@ def base_config(rank: int, alpha: float, base_model: str | None) -> dict[str, An
     }
 
 
-def is_in_moe_block(projection: Projection) -> bool:
-    return projection.in_moe_block
-
-
 def _key_modules(projections: Iterable[Projection]) -> dict[str, str]:
     """Returns, for each projection, the module name that its keys carry.
 

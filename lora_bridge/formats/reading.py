@@ -28,7 +28,7 @@ from lora_bridge.formats.reshaping import join_gate_up
 from lora_bridge.spec import FactorPlan, Projection
 
 
-def read_adapter(source: str | os.PathLike[str], projections: Sequence[Projection], _: object = None) -> AdapterWeights:
+def read_adapter(source: str | os.PathLike[str], projections: Sequence[Projection]) -> AdapterWeights:
     """Reads the adapter in a folder or a Hub repository, for a model with these projections, in fp32 on the CPU."""
     return decode_adapter(read_files(source), projections)
 

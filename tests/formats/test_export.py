@@ -1,4 +1,4 @@
-"""The servers' own code reads these exports in scripts/check_consumers.py. Here are the rules that it confirmed."""
+"""The servers' own code reads these exports in `make test-consumers`. Here are the rules that it confirmed."""
 
 import os
 import random

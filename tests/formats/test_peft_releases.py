@@ -16,7 +16,7 @@ from lora_bridge.formats.verification import verify_adapter
 from lora_bridge.models.adapted import find_sites
 from tests.formats.adapters import SHAPES, base, edited, logits, read, write
 from tests.formats.write_with_peft import OPTIONS, write_all
-from tests.packages import installed
+from tests.support.packages import installed
 
 OLDER = ("0.18.1", "0.19.0")
 

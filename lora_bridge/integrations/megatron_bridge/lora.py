@@ -99,7 +99,7 @@ class HostedLoRA(LoRA):
     export_target: ExportTarget = field(default_factory=ExportTarget)
 
     def _export_target(self) -> ExportTarget:
-        return vars(self).get("receiver", self.export_target)
+        return self.export_target
 
 
 def _unfuse_clamped_activation(chunk: nn.Module) -> None:

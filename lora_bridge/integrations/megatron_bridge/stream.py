@@ -104,6 +104,3 @@ def _unsupported_reasons(chunks: Sequence[nn.Module], target: ExportTarget) -> I
 
 def _layer_number(name: str) -> int:
     return int(name.split(".")[2])  # model.layers.N
-
-
-Receiver, receiver_of, set_receiver = ExportTarget, export_target_of, set_export_target
