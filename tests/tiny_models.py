@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lora_bridge.adapters.transfer import assign_weights
 from lora_bridge.data.sample import Sample
+from lora_bridge.families import family_named
 from lora_bridge.models.adapted import adapters_of, get_weights
 
 VOCABULARY = 272
@@ -23,7 +24,8 @@ _COMMON = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
-_FAMILIES = {
+# Each family here goes through all of tests/families. A line holds what its config needs beyond `_COMMON`.
+FAMILIES = {
     # Square experts, where a transposed factor fits without complaint.
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32, "sliding_window": 5}
     | {"max_position_embeddings": 131072},
@@ -42,13 +44,16 @@ _FAMILIES = {
     "qwen3": {},
     "llama": {"tie_word_embeddings": True},
 }
-MOE_FAMILIES = ["gpt_oss", "qwen3_moe", "mixtral", "granitemoe"]
-DENSE_FAMILIES = ["qwen2", "qwen3", "llama"]
+# The families whose experts export to both servers.
+MOE_FAMILIES = [
+    name for name in FAMILIES if family_named(name).vllm.moe_blocks and family_named(name).sglang.moe_blocks
+]
+DENSE_FAMILIES = [name for name, values in FAMILIES.items() if not family_named(name).num_experts(values)]
 
 
 def tiny_model(family, **changes):
     """The same weights at every call. Biases, sinks and norms are random too, so that none can be dropped unseen."""
-    config = AutoConfig.for_model(family, **{**_COMMON, **_FAMILIES[family], **changes})
+    config = AutoConfig.for_model(family, **{**_COMMON, **FAMILIES[family], **changes})
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():

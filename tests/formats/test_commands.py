@@ -7,6 +7,8 @@ import torch
 
 from lora_bridge import LoraSpec, base_model, inject, load_adapter, save_adapter
 from lora_bridge.cli import main
+from lora_bridge.cli.adapter_input import FORMATS
+from lora_bridge.formats.consumers import CONSUMERS
 from tests.formats.adapters import PREFIX, adapted, assert_same_logits, base, edited, read, write
 
 
@@ -27,6 +29,10 @@ def prepare(name, **options):
     model, _ = adapted(name, **options)
     save_adapter(model, "adapter", base_model="base")
     return model
+
+
+def test_the_commands_offer_every_consumer():
+    assert tuple(CONSUMERS) == FORMATS
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_moe", "mixtral", "granitemoe", "llama"])
