@@ -40,6 +40,7 @@ FAMILIES = {
     },
     "qwen2_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
     | {"shared_expert_intermediate_size": 16},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "head_dim": 4},
     "qwen2": {},
     "qwen3": {},
     "llama": {"tie_word_embeddings": True},

@@ -1,0 +1,5 @@
+"""Ai2's OLMoE: plain experts, under the usual names."""
+
+from lora_bridge.families.family import Family, ServerSupport
+
+OLMOE = Family(model_type="olmoe", vllm=ServerSupport(moe_blocks=True), sglang=ServerSupport(moe_blocks=True))
