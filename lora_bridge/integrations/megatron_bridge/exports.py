@@ -20,6 +20,7 @@ from lora_bridge.integrations.megatron_bridge.optimizer import leave_out_stub_op
 from lora_bridge.integrations.megatron_bridge.stream import adapter_tensors, export_target_of, megatron_name
 from lora_bridge.models.adapted import chunks_of, get_weights
 from lora_bridge.models.megatron.checkpointing import is_adapted, unwrapped
+from lora_bridge.models.megatron.wrapping import finish_parameter_gather
 from lora_bridge.spec import layer_pattern
 
 _AUTO_BRIDGE = "megatron.bridge.models.conversion.auto_bridge:AutoBridge"
@@ -163,12 +164,5 @@ def _check_names(weights: AdapterWeights, pretrained: Any) -> None:
 
 
 def _current_weights(chunks: Sequence[nn.Module]) -> AdapterWeights:
-    _finish_parameter_gather(chunks)
+    finish_parameter_gather(chunks)
     return get_weights(chunks)
-
-
-def _finish_parameter_gather(chunks: Sequence[Any]) -> None:
-    """Gathers the other ranks' updates now. With an overlapped gather they would arrive in the next forward pass."""
-    for chunk in chunks:
-        if getattr(getattr(chunk, "ddp_config", None), "overlap_param_gather", False):
-            chunk.start_param_sync(force_sync=True)
