@@ -1,4 +1,4 @@
-"""The public functions. Each takes a transformers model, or a Megatron model or its list of chunks."""
+"""The public functions on a user's own model: a transformers model, or a Megatron model or its list of chunks."""
 
 from contextlib import AbstractContextManager
 from os import PathLike
@@ -36,7 +36,7 @@ def inject(model: _Model, spec: "LoraSpec | LoraConfig") -> _Model:
 
 
 def adapters_disabled(model: Model) -> AbstractContextManager[None]:
-    """Inside this context the model computes what its base does. It nests."""
+    """Returns a context in which the model computes what its base does. Such contexts can be nested."""
     return disabled(adapted.adapters_of(model))
 
 

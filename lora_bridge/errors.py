@@ -1,4 +1,4 @@
-"""The error for mistakes that the user can mend."""
+"""The error for mistakes that the user can fix."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,6 +9,6 @@ class UserError(ValueError):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to an error, naming the choices nearest to `word`; empty if none is near."""
+    """Returns a sentence for an error message that names the choices nearest to `word`, or nothing if none is near."""
     nearest = get_close_matches(word, sorted(set(choices)), n=3, cutoff=0.6)
     return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""

@@ -1,1 +1,1 @@
-"""The adapter core: factors, their products and their sharding. Imports only torch."""
+"""The adapter core: the factors A and B, their matmuls and their sharding. Imports only torch."""

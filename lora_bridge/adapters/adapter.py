@@ -23,7 +23,7 @@ _FEW_ROWS = 32
 class Adapter(nn.Module):
     """Adds `scale * B(A(x))` to a base layer's output, without ever forming B·A.
 
-    The factors are kept in at least fp32 and cast for each product, so that whichever optimizer steps them holds
+    The factors are kept in at least fp32 and cast for each matmul, so that whichever optimizer steps them holds
     master values, and gradients add up over micro-batches at full precision.
     """
 
@@ -38,7 +38,9 @@ class Adapter(nn.Module):
         base_dtype: torch.dtype,
     ) -> None:
         super().__init__()
-        self.layout, self.sharding, self.select_gemm = layout, sharding, select_gemm
+        self.layout = layout
+        self.sharding = sharding
+        self.select_gemm = select_gemm
         self.enabled = True
         self.scales = [plan.scale for plan in layout.plans.values()]
         self.dropout = max(plan.dropout for plan in layout.plans.values())
@@ -52,11 +54,12 @@ class Adapter(nn.Module):
         return self.lora_a if factor == "a" else self.lora_b
 
     def forward(self, x: Tensor, output: Tensor, groups: TokenGroups | None = None) -> Tensor:
-        """`output` is the base layer's result for `x`; `groups` sorts the tokens of an expert layer."""
+        """Returns `output`, the base layer's result for `x`, plus the update. `groups` gives each expert's rows."""
         if not self.enabled:
             return output
         dtype = self._dtype_for(output)
-        x_TI, output_TO = x.reshape(-1, x.shape[-1]).to(dtype), output.reshape(-1, output.shape[-1]).to(dtype)
+        x_TI = x.reshape(-1, x.shape[-1]).to(dtype)
+        output_TO = output.reshape(-1, output.shape[-1]).to(dtype)
         if self.training and self.dropout:
             x_TI = dropout(x_TI, self.dropout, self.sharding.same_input_group)
         hidden_TR = self.sharding.exchange_activation(self._scaled(self._multiply("a", x_TI, groups, None)))
@@ -74,12 +77,14 @@ class Adapter(nn.Module):
         return ", ".join(f"{name.rpartition('.')[2]}(rank={plan.rank}, scale={plan.scale:g})" for name, plan in plans)
 
     def _dtype_for(self, output: Tensor) -> torch.dtype:
+        """Returns the dtype in which to run the two matmuls."""
         is_few = output.shape[:-1].numel() <= _FEW_ROWS * max(1, len(self.layout.layer.experts))
         if output.is_cpu and not self.training and is_few:
             return torch.promote_types(output.dtype, torch.float32)
         return matmul_dtype(output.device, output.dtype)
 
     def _multiply(self, factor: Factor, x: Tensor, groups: TokenGroups | None, add: Tensor | None) -> Tensor:
+        """Multiplies `x` by one factor, with a grouped GEMM if each expert has its own, and adds `add`."""
         shared = self.layout.is_shared(factor)
         weight = self.sharding.with_summed_gradient(self.factor(factor), factor, shared)
         if self.layout.layer.experts and not shared:
@@ -92,6 +97,7 @@ class Adapter(nn.Module):
         return F.linear(x, weight) if add is None else torch.addmm(add, x, weight.T)
 
     def _scaled(self, hidden_TR: Tensor) -> Tensor:
+        """Applies the scale, which can differ between the projections of a fused layer."""
         if len(set(self.scales)) == 1:
             return hidden_TR if self.scales[0] == 1 else hidden_TR * self.scales[0]
         parts = hidden_TR.split(self.layout.rank, dim=1)
@@ -104,7 +110,7 @@ def find_adapters(modules: Iterable[nn.Module]) -> list[Adapter]:
 
 @contextmanager
 def disabled(adapters: list[Adapter]) -> Iterator[None]:
-    """Turns `adapters` off, then back to what each was, so that uses nest."""
+    """Turns `adapters` off for the block, and then restores each one's earlier state, so that uses can be nested."""
     before = [adapter.enabled for adapter in adapters]
     for adapter in adapters:
         adapter.enabled = False

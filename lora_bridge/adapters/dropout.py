@@ -5,13 +5,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from lora_bridge.distributed import World
+
 
 def dropout(x: Tensor, probability: float, same_input_group: ProcessGroup | None) -> Tensor:
+    """Returns `x` with entries dropped and the rest scaled up. The ranks of `same_input_group` drop the same ones."""
     # One draw from the CPU generator, which every recompute restores. Drawing the mask itself from a shared stream
     # would move that stream by the number of tokens, which differs between expert-parallel ranks.
     seed = torch.randint(2**62, (1,), device="cpu")
-    if dist.is_initialized():
-        seed += dist.get_rank()
+    seed += World.current().rank
     if same_input_group is not None:
         seed = seed.to(x.device)
         dist.broadcast(seed, dist.get_global_rank(same_input_group, 0), group=same_input_group)

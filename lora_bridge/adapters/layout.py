@@ -1,4 +1,4 @@
-"""Which part of which projections one rank's base layer holds, and the moves between that part and the whole.
+"""Describes the part of its projections that one rank's layer holds, and moves factors between part and whole.
 
 Shapes: E experts (1 for a shared factor; absent for a dense layer), R rank, I input features, O output features.
 """
@@ -20,10 +20,10 @@ FACTORS: tuple[Factor, Factor] = ("a", "b")
 
 @dataclass(frozen=True)
 class LayerLayout:
-    """One rank's base weight, in terms of the Hugging Face projections that it computes.
+    """Describes one rank's base weight in terms of the Hugging Face projections that it computes.
 
     Think of the projections' weights stacked one below the other. `rows` gives the row of that stack for each local
-    output feature, as runs; `columns` the local input features; `experts` the local experts.
+    output feature, as ranges; `columns` the local input features; `experts` the local experts.
     """
 
     projections: tuple[Projection, ...]
@@ -33,12 +33,13 @@ class LayerLayout:
 
     @classmethod
     def whole(cls, projection: Projection) -> "LayerLayout":
+        """Describes a layer that holds all of one projection."""
         rows, columns = range(projection.out_features), range(projection.in_features)
         return cls((projection,), (rows,), columns, range(projection.num_experts))
 
 
 class FactorLayout:
-    """A layer's two parameters: the adapted projections' A stacked, and one B in the base weight's row order.
+    """Maps whole factors to a layer's two parameters: the projections' A stacked, and one B in the base's row order.
 
     Fused projections keep factors of their own, so q, k and v are the same function here as in transformers. Each
     takes `rank` rows of A. Entries that belong to no projection (smaller ranks, unadapted rows) stay zero.
@@ -65,23 +66,24 @@ class FactorLayout:
         return (*experts, sum(map(len, self.layer.rows)), self.rank)
 
     def whole_shape(self, factor: Factor, projection: Projection) -> tuple[int, ...]:
-        experts, rank = self._expert_axis(factor, projection.num_experts), self.plans[projection.name].rank
+        experts = self._expert_axis(factor, projection.num_experts)
+        rank = self.plans[projection.name].rank
         return (*experts, rank, projection.in_features) if factor == "a" else (*experts, projection.out_features, rank)
 
     def part_key(self, factor: Factor) -> tuple[object, ...]:
-        """Equal on the ranks that hold the same part of the same factor."""
+        """Returns a key that is equal on the ranks that hold the same part of the same factor."""
         features = self.layer.columns if factor == "a" else self.layer.rows
         return (self.projections[0].name, factor, features, None if self.is_shared(factor) else self.layer.experts)
 
     def row_owners(self) -> Tensor:
-        """[O, adapted projections, 1]: whether a local output feature belongs to that projection."""
+        """Returns [O, adapted projections, 1]: whether a local output feature belongs to that projection."""
         owners = torch.zeros(self.local_shape("b")[-2], len(self.projections), 1, dtype=torch.bool, device="cpu")
         for slot, projection in enumerate(self.projections):
             owners[self._row_maps[projection.name][0], slot] = True
         return owners
 
     def take(self, factor: Factor, wholes: Mapping[str, Tensor]) -> Tensor:
-        """This rank's parameter, cut from each projection's whole factor."""
+        """Returns this rank's parameter, cut from each projection's whole factor."""
         local = next(iter(wholes.values())).new_zeros(self.local_shape(factor))
         for slot, projection in enumerate(self.projections):
             in_local, in_whole = self._indices(factor, slot)
@@ -100,8 +102,10 @@ class FactorLayout:
         return (1,) if self.is_shared(factor) else (count,)
 
     def _indices(self, factor: Factor, slot: int) -> tuple[tuple, tuple]:
+        """Returns where one projection's entries are in this rank's parameter, and where in its whole factor."""
         name = self.projections[slot].name
-        rank, layer = self.plans[name].rank, self.layer
+        rank = self.plans[name].rank
+        layer = self.layer
         is_per_expert = layer.experts and not self.is_shared(factor)
         experts = slice(layer.experts.start, layer.experts.stop) if is_per_expert else ...
         if factor == "a":
@@ -115,9 +119,9 @@ class FactorLayout:
         """For each projection, its local output features and their rows in its whole B."""
         layer = self.layer
         if len(layer.projections) == 1 and len(layer.rows) == 1:
-            (run,) = layer.rows
-            return {layer.projections[0].name: (slice(None), slice(run.start, run.stop, run.step))}
-        stacked_O = torch.cat([torch.arange(run.start, run.stop, run.step, device="cpu") for run in layer.rows])
+            (rows,) = layer.rows
+            return {layer.projections[0].name: (slice(None), slice(rows.start, rows.stop, rows.step))}
+        stacked_O = torch.cat([torch.arange(rows.start, rows.stop, rows.step, device="cpu") for rows in layer.rows])
         ends = accumulate(projection.out_features for projection in layer.projections)
         maps: dict[str, tuple[Tensor | slice, Tensor | slice]] = {}
         for projection, end in zip(layer.projections, ends, strict=True):

@@ -19,10 +19,10 @@ _Collective = Callable[[Tensor, ProcessGroup], Tensor]
 
 @dataclass(frozen=True)
 class Sharding:
-    """How the base layer is spread over `group`, its tensor-parallel group, and over `expert_group`.
+    """Describes how the base layer is spread over `group`, its tensor-parallel group, and over `expert_group`.
 
     `split` is the dimension of its weight that `group` divides. `exchange` is how activations cross that group:
-    every rank holds every token (`replicated`); the side that is not split holds a run of the tokens (`sequence`);
+    every rank holds every token (`replicated`); the side that is not split holds a slice of the tokens (`sequence`);
     or the layer communicates nothing, and its caller gathers the input or sums the output (`deferred`).
     """
 
@@ -37,16 +37,16 @@ class Sharding:
     @property
     def same_input_group(self) -> ProcessGroup | None:
         """The ranks that are given the same input, and so need the same dropout mask."""
-        return _several(self.group) if self.split != "in" and self.exchange != "sequence" else None
+        return _if_several_ranks(self.group) if self.split != "in" and self.exchange != "sequence" else None
 
     def replica_groups(self, factor: Literal["a", "b"], shared: bool) -> list[ProcessGroup]:
-        """The model-parallel groups whose ranks hold the same copy of a factor."""
+        """Returns the model-parallel groups whose ranks hold the same copy of a factor."""
         is_split = self.split == ("in" if factor == "a" else "out")
         groups = (None if is_split else self.group, self.expert_group if shared else None)
-        return [group for group in map(_several, groups) if group is not None]
+        return [group for group in map(_if_several_ranks, groups) if group is not None]
 
     def with_summed_gradient(self, weight: Tensor, factor: Literal["a", "b"], shared: bool) -> Tensor:
-        """`weight`, with its gradient summed over the replicas that each see only a part of it."""
+        """Returns `weight`, with its gradient summed over the replicas that each see only a part of it."""
         for group in self.replica_groups(factor, shared):
             # Where every rank holds every token, the exchange below has already made the gradient whole.
             if not (group is self.group and self.exchange == "replicated"):
@@ -56,12 +56,12 @@ class Sharding:
     def exchange_activation(self, hidden_TR: Tensor) -> Tensor:
         """Does to the rank-wide activation what the base layer does to its input or output."""
         collectives = _ACTIVATION_COLLECTIVES.get((self.split, self.exchange))
-        if collectives is None or _several(self.group) is None:
+        if collectives is None or _if_several_ranks(self.group) is None:
             return hidden_TR
         return _Exchange.apply(hidden_TR, self.group, *collectives)
 
 
-def _several(group: ProcessGroup | None) -> ProcessGroup | None:
+def _if_several_ranks(group: ProcessGroup | None) -> ProcessGroup | None:
     return group if group is not None and group.size() > 1 else None
 
 
@@ -100,9 +100,12 @@ _ACTIVATION_COLLECTIVES: dict[tuple[str, str], tuple[_Collective, _Collective]] 
 
 
 class _Exchange(torch.autograd.Function):
+    """Runs one collective on a tensor in the forward pass, and another on its gradient in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: ProcessGroup, forward: _Collective, backward: _Collective) -> Tensor:
-        ctx.group, ctx.collective = group, backward
+        ctx.group = group
+        ctx.collective = backward
         return forward(x, group)
 
     @staticmethod

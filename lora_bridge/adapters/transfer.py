@@ -1,4 +1,4 @@
-"""Moving values between a model's (possibly sharded) adapters and the unsharded `AdapterWeights`."""
+"""Moves values between a model's (possibly sharded) adapters and the unsharded `AdapterWeights`."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.layout import FACTORS, Factor, FactorLayout
 from lora_bridge.adapters.weights import AdapterWeights, Factors
-from lora_bridge.distributed import collective_device, gather_objects
+from lora_bridge.distributed import ALONE, World, collective_device
 
 # Picks a tensor shaped like a parameter: its value, its gradient or an optimizer moment.
 ValueOf = Callable[[nn.Parameter], Tensor]
@@ -20,10 +20,11 @@ _MESSAGE_ELEMENTS = 2**23
 
 
 def collect_weights(adapters: Sequence[Adapter], *, sharded: bool, value_of: ValueOf = Tensor.detach) -> AdapterWeights:
-    """A copy of the whole adapter on the CPU, in fp32. If `sharded`, every rank must call it and each gets it all."""
+    """Returns a copy of the whole adapter on the CPU, in fp32. If `sharded`, every rank must call it, and gets all."""
     local = {(adapter.layout, factor): value_of(adapter.factor(factor)) for adapter in adapters for factor in FACTORS}
     weights: AdapterWeights = {}
-    for (layout, factor), value in _parts_of_all_ranks(local) if sharded and dist.is_initialized() else local.items():
+    world = World.current() if sharded else ALONE
+    for (layout, factor), value in _parts_of_all_ranks(local, world) if world.size > 1 else local.items():
         for projection in layout.projections:
             if projection.name not in weights:
                 a, b = (
@@ -35,7 +36,7 @@ def collect_weights(adapters: Sequence[Adapter], *, sharded: bool, value_of: Val
 
 
 def local_values(adapters: Sequence[Adapter], weights: AdapterWeights) -> Iterator[tuple[nn.Parameter, Tensor]]:
-    """Each parameter, with its part of `weights`."""
+    """Yields each parameter, with its part of `weights`."""
     for adapter in adapters:
         for factor in FACTORS:
             wholes = {name: weights[name].factor(factor) for name in adapter.layout.plans}
@@ -44,16 +45,17 @@ def local_values(adapters: Sequence[Adapter], weights: AdapterWeights) -> Iterat
 
 @torch.no_grad()
 def assign_weights(adapters: Sequence[Adapter], weights: AdapterWeights) -> None:
+    """Copies this rank's part of `weights` into the adapters' parameters."""
     for parameter, value in local_values(adapters, weights):
         parameter.copy_(value)
 
 
-def _parts_of_all_ranks(local: dict[_Part, Tensor]) -> Iterator[tuple[_Part, Tensor]]:
-    """Each distinct part once, sent by the lowest rank that holds it. A value lasts until the next is asked for."""
+def _parts_of_all_ranks(local: dict[_Part, Tensor], world: World) -> Iterator[tuple[_Part, Tensor]]:
+    """Yields each distinct part once, sent by the lowest rank that holds it. The next value overwrites the last."""
     mine = {layout.part_key(factor): value for (layout, factor), value in local.items()}
     buffer = torch.empty(0, dtype=torch.float32, device=collective_device())
     seen: set[object] = set()
-    for sender, parts in enumerate(gather_objects(list(local))):
+    for sender, parts in enumerate(world.gather(list(local))):
         fresh = [(layout, factor) for layout, factor in parts if layout.part_key(factor) not in seen]
         seen.update(layout.part_key(factor) for layout, factor in fresh)
         for message in _messages(fresh):
@@ -61,7 +63,7 @@ def _parts_of_all_ranks(local: dict[_Part, Tensor]) -> Iterator[tuple[_Part, Ten
             if len(buffer) < sum(sizes):
                 buffer = buffer.new_empty(sum(sizes))
             flat = buffer[: sum(sizes)]
-            if sender == dist.get_rank():
+            if sender == world.rank:
                 for (layout, factor), place in zip(message, flat.split(sizes), strict=True):
                     place.copy_(mine[layout.part_key(factor)].flatten())
             dist.broadcast(flat, sender)
@@ -75,12 +77,15 @@ def _size(part: _Part) -> int:
 
 
 def _messages(parts: list[_Part]) -> Iterator[list[_Part]]:
-    message, elements = [], 0
+    """Groups parts into messages of about `_MESSAGE_ELEMENTS` elements."""
+    message = []
+    elements = 0
     for part in parts:
         message.append(part)
         elements += _size(part)
         if elements >= _MESSAGE_ELEMENTS:
             yield message
-            message, elements = [], 0
+            message = []
+            elements = 0
     if message:
         yield message

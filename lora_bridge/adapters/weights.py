@@ -27,7 +27,7 @@ class Factors:
         return self.a if factor == "a" else self.b
 
     def per_expert(self, factor: Factor) -> Tensor:
-        """A factor of an expert projection with one entry per expert, shared or not."""
+        """Returns a factor of an expert projection with one entry per expert, shared or not."""
         return self.factor(factor).expand(self.projection.num_experts, -1, -1)
 
 
@@ -35,7 +35,7 @@ AdapterWeights = dict[str, Factors]
 
 
 def initial_factors(projection: Projection, plan: FactorPlan, seed: int) -> Factors:
-    """A uniform within 1/sqrt(fan-in) and B zero. A depends on the seed and the name, and on no layout or state."""
+    """Returns A uniform within 1/sqrt(fan-in) and B zero. A depends only on the seed and the projection's name."""
 
     def experts(shared: bool) -> tuple[int, ...]:
         return (1 if shared else projection.num_experts,) if projection.num_experts else ()

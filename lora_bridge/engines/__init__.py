@@ -1,1 +1,1 @@
-"""Engines run the model, forward and backward, and own the optimizer."""
+"""Engines hold a base model with named adapters, and score, train and sample with them. Start at `base.py`."""

@@ -1,4 +1,4 @@
-"""Log-probabilities of chosen tokens, a chunk of rows at a time, over a whole or a sharded vocabulary.
+"""Computes log-probabilities of chosen tokens, a chunk of rows at a time, over a whole or a sharded vocabulary.
 
 The output head is frozen, so the derivative of a token's log-probability with respect to its hidden state is one
 H-wide row that forward can compute while it has the logits. Backward only scales those rows: logits are neither kept
@@ -26,7 +26,10 @@ _NEVER = -1e30
 
 @dataclass(frozen=True)
 class OutputHead:
-    """logits = softcap(multiplier * (hidden @ weight.T + bias)), for the tokens from `first_token` on."""
+    """The frozen output layer, or this rank's part of it, which holds the tokens from `first_token` on.
+
+    logits = softcap(multiplier * (hidden @ weight.T + bias))
+    """
 
     weight_VH: Tensor
     bias_V: Tensor | None = None
@@ -42,14 +45,15 @@ class OutputHead:
             logits_CV *= self.multiplier
         return logits_CV if self.softcap is None else logits_CV.div_(self.softcap).tanh_().mul_(self.softcap)
 
-    def reduced(self, value: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    def all_reduce(self, value: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """Reduces `value` in place over the ranks that share the vocabulary, and returns it."""
         if self.group is not None and self.group.size() > 1:
             dist.all_reduce(value, op, group=self.group)
         return value
 
 
 def token_logprobs(hidden_SH: Tensor, targets_S: Tensor, head: OutputHead, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    """fp32 log-probabilities, differentiable in `hidden_SH`, and entropies, which are not."""
+    """Returns the targets' fp32 log-probabilities, differentiable in `hidden_SH`, and entropies, which are not."""
     return _TokenLogprobs.apply(
         hidden_SH, targets_S, head, scoring, torch.is_grad_enabled() and hidden_SH.requires_grad
     )
@@ -61,22 +65,22 @@ class _TokenLogprobs(torch.autograd.Function):
         ctx: Any, hidden_SH: Tensor, targets_S: Tensor, head: OutputHead, scoring: Scoring, needs_gradient: bool
     ) -> tuple[Tensor, Tensor]:
         logprobs_S, entropy_S = (hidden_SH.new_zeros(len(hidden_SH), dtype=torch.float32) for _ in range(2))
-        slopes_SH = torch.empty_like(hidden_SH) if needs_gradient else None
+        gradients_SH = torch.empty_like(hidden_SH) if needs_gradient else None
         rows = max(1, CHUNK_ELEMENTS // len(head.weight_VH))
         for start in range(0, len(hidden_SH), rows):
             chunk = slice(start, start + rows)
-            slopes_CH = None if slopes_SH is None else slopes_SH[chunk]
+            gradients_CH = None if gradients_SH is None else gradients_SH[chunk]
             logprobs_S[chunk] = _score_chunk(
-                hidden_SH[chunk], targets_S[chunk], head, scoring, entropy_S[chunk], slopes_CH
+                hidden_SH[chunk], targets_S[chunk], head, scoring, entropy_S[chunk], gradients_CH
             )
-        ctx.save_for_backward(slopes_SH)
+        ctx.save_for_backward(gradients_SH)
         ctx.mark_non_differentiable(entropy_S)
         return logprobs_S, entropy_S
 
     @staticmethod
     def backward(ctx: Any, grad_S: Tensor, _: Tensor) -> tuple[Tensor, None, None, None, None]:
-        (slopes_SH,) = ctx.saved_tensors
-        return (slopes_SH * grad_S.unsqueeze(1)).to(slopes_SH.dtype), None, None, None, None
+        (gradients_SH,) = ctx.saved_tensors
+        return (gradients_SH * grad_S.unsqueeze(1)).to(gradients_SH.dtype), None, None, None, None
 
 
 def _score_chunk(
@@ -85,16 +89,16 @@ def _score_chunk(
     head: OutputHead,
     scoring: Scoring,
     entropy_C: Tensor,
-    slopes_CH: Tensor | None,
+    gradients_CH: Tensor | None,
 ) -> Tensor:
-    """Returns the log-probabilities, and fills `entropy_C` and `slopes_CH` where they are wanted."""
+    """Returns the log-probabilities, and fills `entropy_C` and `gradients_CH` where they are wanted."""
     logits_CV = head.logits(hidden_CH)
-    softcap_slope_CV = None if head.softcap is None else 1 - (logits_CV / head.softcap).square()
+    softcap_derivative_CV = None if head.softcap is None else 1 - (logits_CV / head.softcap).square()
     if scoring.temperature != 1:
         logits_CV /= scoring.temperature
     if head.num_padding_tokens:
         logits_CV[:, -head.num_padding_tokens :] = _NEVER
-    logits_CV -= head.reduced(logits_CV.amax(1, keepdim=True), dist.ReduceOp.MAX)
+    logits_CV -= head.all_reduce(logits_CV.amax(1, keepdim=True), dist.ReduceOp.MAX)
 
     local_C1 = (targets_C - head.first_token).unsqueeze(1)
     is_local_C1 = (local_C1 >= 0) & (local_C1 < logits_CV.shape[1])
@@ -104,16 +108,17 @@ def _score_chunk(
         exp_CV = logits_CV.exp()
         weighted_C = logits_CV.mul_(exp_CV).sum(1)
     else:
-        exp_CV, weighted_C = logits_CV.exp_(), torch.zeros_like(target_C)
-    total_C, target_C, weighted_C = head.reduced(torch.stack([exp_CV.sum(1), target_C, weighted_C]))
+        exp_CV = logits_CV.exp_()
+        weighted_C = torch.zeros_like(target_C)
+    total_C, target_C, weighted_C = head.all_reduce(torch.stack([exp_CV.sum(1), target_C, weighted_C]))
     if scoring.entropy:
         entropy_C.copy_(total_C.log() - weighted_C / total_C)
 
-    if slopes_CH is not None:
+    if gradients_CH is not None:
         # one-hot minus softmax, taken before the cast so that a near-certain token keeps its small gradient
         error_CV = exp_CV.div_(-total_C.unsqueeze(1)).scatter_add_(1, local_C1, is_local_C1.float())
-        if softcap_slope_CV is not None:
-            error_CV *= softcap_slope_CV
-        slopes = (error_CV.to(head.weight_VH.dtype) @ head.weight_VH).float()
-        slopes_CH.copy_(head.reduced(slopes) * (head.multiplier / scoring.temperature))
+        if softcap_derivative_CV is not None:
+            error_CV *= softcap_derivative_CV
+        partial_CH = (error_CV.to(head.weight_VH.dtype) @ head.weight_VH).float()
+        gradients_CH.copy_(head.all_reduce(partial_CH) * (head.multiplier / scoring.temperature))
     return target_C - total_C.log()

@@ -1,4 +1,4 @@
-"""One entry to both kinds of model: transformers, and Megatron with its list of chunks."""
+"""Finds, reads and sets the adapters of either kind of model: transformers, or Megatron with its list of chunks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,13 +21,13 @@ def chunks_of(model: Model) -> list[nn.Module]:
 
 
 def is_megatron(model: Model) -> bool:
-    """Judged by class names, so that asking imports nothing."""
+    """Returns whether the model has Megatron or TE layers. It goes by class names, so that it imports neither."""
     classes = {base for module in chunks_of(model)[0].modules() for base in type(module).__mro__}
     return any(base.__module__.startswith(("megatron.core.", "transformer_engine.")) for base in classes)
 
 
 def find_sites(model: Model) -> ModelSites:
-    """On a Megatron model, every rank must call this."""
+    """Returns the layers that can take an adapter. On a Megatron model, every rank must call it."""
     if is_megatron(model):
         from lora_bridge.models.megatron.sites import find_sites as find_megatron_sites
 
@@ -43,7 +43,7 @@ def adapters_of(model: Model) -> list[Adapter]:
 
 
 def plans_of(model: Model) -> dict[str, FactorPlan]:
-    """The plans in force in the whole model; empty if it has no adapters."""
+    """Returns the plan of each adapted projection in the whole model, other ranks' included."""
     plans = {name: plan for adapter in adapters_of(model) for name, plan in adapter.layout.plans.items()}
     if is_megatron(model):
         return {name: plan for theirs in gather_objects(plans) for name, plan in theirs.items()}
@@ -51,6 +51,7 @@ def plans_of(model: Model) -> dict[str, FactorPlan]:
 
 
 def get_weights(model: Model) -> AdapterWeights:
+    """Returns a copy of the model's whole adapter on the CPU. On a Megatron model, every rank must call it."""
     weights = collect_weights(adapters_of(model), sharded=is_megatron(model))
     if not weights:
         raise UserError("This model has no adapters. Call inject or load_adapter first.")
@@ -73,8 +74,9 @@ def set_weights(model: Model, sites: ModelSites, weights: AdapterWeights, backen
 
 
 def _fitted(factors: Factors, plan: FactorPlan) -> Factors:
-    """The same update as `factors`, in the shape and scale of `plan`."""
-    name, a, b = factors.projection.name, factors.a, factors.b
+    """Returns the same update as `factors`, in the shape and scale of `plan`."""
+    name = factors.projection.name
+    a, b = factors.a, factors.b
     if factors.plan.rank != plan.rank:
         raise UserError(
             f"The adapter has rank {factors.plan.rank} at {name}, and the model's has {plan.rank}. "

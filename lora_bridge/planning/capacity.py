@@ -76,6 +76,7 @@ def footprint(
 
 
 def require_gpu(recipe: Recipe, layout: MegatronSettings) -> None:
+    """Refuses a recipe that needs a GPU on a machine with none, and gives the command that rehearses it."""
     if recipe.train.require_gpu and not torch.accelerator.is_available():
         raise UserError(f"This recipe needs a GPU (train.require_gpu), and there is none. {_rehearsal_advice(layout)}")
 

@@ -10,7 +10,7 @@ from lora_bridge.console import log
 from lora_bridge.cpu_runtime.location import INSTALL_COMMAND
 from lora_bridge.distributed import launch_size
 from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape, check_layout
-from lora_bridge.engines.processes import EngineName, join_processes  # noqa: F401
+from lora_bridge.engines.processes import EngineName
 from lora_bridge.errors import UserError
 from lora_bridge.families import all_families, family_of
 from lora_bridge.planning.capacity import check_capacity, footprint, model_config, require_gpu
@@ -70,6 +70,7 @@ def _pick(
 
 
 def _check_megatron(config: PretrainedConfig, megatron: MegatronSettings) -> None:
+    """Refuses a family, a parallel layout or an installation that the Megatron engine cannot run."""
     if not family_of(config).trains_on_megatron:
         names = [name for name, family in all_families().items() if family.trains_on_megatron]
         raise UserError(
@@ -85,6 +86,7 @@ def _check_megatron(config: PretrainedConfig, megatron: MegatronSettings) -> Non
 
 
 def _check_sinks(config: PretrainedConfig, megatron: MegatronSettings) -> None:
+    """Warns if attention with sinks would run unfused, and refuses context parallelism then."""
     if not _lacks_fused_sinks(config):
         return
     if megatron.cp > 1:

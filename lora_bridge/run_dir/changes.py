@@ -1,4 +1,4 @@
-"""How a recipe differs from the run that it would continue, and which differences rule that out."""
+"""Finds how a recipe differs from the run that it would continue, and which differences rule that out."""
 
 import json
 from pathlib import Path
@@ -28,13 +28,14 @@ _BASE_KEYS = ("model.path", "model.revision")
 
 
 def recipe_settings(recipe: Recipe) -> dict[str, Any]:
+    """Returns the recipe's values by dotted key, in the form that checkpoints store and compare."""
     settings = _flatten(recipe)
     del settings["output_dir"]  # A run may be moved.
     return settings | {key: sorted(set(settings[key])) for key in ("lora.targets", "lora.exclude")}
 
 
 def changed_settings(before: RunIdentity, now: RunIdentity) -> dict[str, str]:
-    """A line to show for each key that differs. A key that one side's release did not have does not count."""
+    """Returns a line to show for each key that differs. It skips keys that one side's release did not have."""
     old, new = before.settings, now.settings
     keys = [key for key in new if key in old and old[key] != new[key]]
     if "lora.init_from" in keys and _is_unresolved_form(new["lora.init_from"], of=old["lora.init_from"]):
@@ -43,7 +44,7 @@ def changed_settings(before: RunIdentity, now: RunIdentity) -> dict[str, str]:
 
 
 def conflicts(before: RunIdentity, now: RunIdentity) -> list[str]:
-    """The differences that would make this another run. Model and data go by content, so they may move."""
+    """Returns the differences that would make this another run. Model and data are compared by content, not path."""
     changed = changed_settings(before, now)
     lines = [line for key, line in changed.items() if key in _FIXED_KEYS]
     base_lines = [changed[key] for key in _BASE_KEYS if key in changed]
@@ -66,7 +67,10 @@ def _flatten(section: BaseModel, prefix: str = "") -> dict[str, Any]:
 
 
 def _is_unresolved_form(path: str | None, *, of: str | None) -> bool:
-    """A relative path in a recipe becomes absolute only while it exists, and the initial adapter need not any more."""
+    """Returns whether `path` is a relative form of the absolute path `of`, to a folder that has gone.
+
+    A recipe's relative path is made absolute only while it exists, and a resumed run needs no initial adapter.
+    """
     if path is None or of is None or Path(path).exists():
         return False
     parts = tuple(part for part in Path(path).parts if part != "..")

@@ -13,14 +13,14 @@ _INCIDENTAL_KEYS = ("transformers_version", "_name_or_path")
 
 
 def base_fingerprint(model: ModelSection) -> str | None:
-    """Covers the config and evenly spread blocks of each weights file. None unless all are on this machine."""
+    """Hashes the config and evenly spread blocks of each weights file. Returns None unless all are on this machine."""
     try:
         folder = _local_folder(model)
         config = json.loads((folder / "config.json").read_bytes())
-        essence = {key: value for key, value in config.items() if key not in _INCIDENTAL_KEYS}
-        digest = hashlib.sha256(json.dumps(essence, sort_keys=True).encode())
+        settings = {key: value for key, value in config.items() if key not in _INCIDENTAL_KEYS}
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         for path in _weights_files(folder):
-            digest.update(_sample(path))
+            digest.update(_sampled_blocks(path))
     except (OSError, ValueError, KeyError, AttributeError):  # Loading the model reports what is wrong with it.
         return None
     return digest.hexdigest()
@@ -46,7 +46,7 @@ def _weights_files(folder: Path) -> list[Path]:
     raise FileNotFoundError(folder)
 
 
-def _sample(path: Path) -> bytes:
+def _sampled_blocks(path: Path) -> bytes:
     size = path.stat().st_size
     blocks = [size.to_bytes(8)]
     with path.open("rb", buffering=0) as file:

@@ -25,7 +25,7 @@ _LOG_START = b'{"step": '
 _RECIPE_FILE = "recipe.yaml"
 # Sorts after the adapter's own files, so it is the last to be replaced.
 _FINISHED_FILE = "training.json"
-_WAY_ON = "Earlier checkpoints are whole. Free some space or mend the folder, then run the same command."
+_DISK_ADVICE = "Earlier checkpoints are whole. Free some space or fix the folder, then run the same command."
 
 
 @contextmanager
@@ -62,26 +62,27 @@ def claim_folder(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
-    """For a run under way: says what a full or failing disk has cost, and how to go on."""
+    """Turns a failed write in the block into a UserError that says how to continue the run."""
     try:
         yield
     except (OSError, UserError) as error:
         cause = f"Cannot write to {folder}: {error}" if isinstance(error, OSError) else error
-        raise UserError(f"{cause}\n{_WAY_ON}") from None
+        raise UserError(f"{cause}\n{_DISK_ADVICE}") from None
 
 
 @contextmanager
 def explain_full_disk() -> Iterator[None]:
-    """For whatever else writes during a run."""
+    """Turns a full or read-only disk into a UserError, whichever file the block was writing."""
     try:
         yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
             raise
-        raise UserError(f"Cannot write {error.filename or 'a file'}: {error.strerror}.\n{_WAY_ON}") from None
+        raise UserError(f"Cannot write {error.filename or 'a file'}: {error.strerror}.\n{_DISK_ADVICE}") from None
 
 
 def write_recipe(folder: Path, recipe: Recipe) -> None:
+    """Writes recipe.yaml. A file of that name that the user wrote is kept as recipe.original.yaml."""
     path = folder / _RECIPE_FILE
     with staged_folder(folder) as staging:
         if path.exists() and not _has_our_recipe(folder):
@@ -90,7 +91,10 @@ def write_recipe(folder: Path, recipe: Recipe) -> None:
 
 
 def refuse_foreign_logs(folder: Path, *, has_checkpoint: bool) -> None:
-    """A run cuts its logs back. It writes its recipe before them, and starts each of their lines with the step."""
+    """Refuses a file that has a log's name and that no run wrote, since the run would truncate it.
+
+    A run writes its recipe before its logs, and starts each of their lines with the step.
+    """
     try:
         for path in filter(Path.is_file, (folder / name for name in _STEP_LOGS)):
             with path.open("rb") as file:
@@ -112,13 +116,14 @@ def rewind_logs(folder: Path, step: int) -> None:
 
 
 def sync_logs(folder: Path) -> None:
+    """Flushes the logs to the disk."""
     for path in filter(Path.is_file, (folder / name for name in _STEP_LOGS)):
         with path.open("ab") as file:
             os.fsync(file.fileno())
 
 
 def publish_adapter(folder: Path, files: Iterable[Path], step: int) -> None:
-    """An earlier adapter of this run stays whole until the new one is."""
+    """Copies `files` to adapter/, and marks the run as finished. An earlier adapter stays until the copy is whole."""
     with staged_folder(folder / ADAPTER_FOLDER) as staging:
         for path in files:
             shutil.copyfile(path, staging / path.name)
@@ -126,7 +131,7 @@ def publish_adapter(folder: Path, files: Iterable[Path], step: int) -> None:
 
 
 def finished_step(folder: Path) -> int:
-    """The step at which adapter/ was written, or 0 if there is none."""
+    """Returns the step at which adapter/ was written, or 0 if there is none."""
     adapter = folder / ADAPTER_FOLDER
     if not any(adapter.glob("[!.]*")):
         return 0
@@ -142,10 +147,11 @@ def _has_our_recipe(folder: Path) -> bool:
 
 
 def _unwritable(folder: Path, error: OSError) -> UserError:
-    return UserError(f"Cannot write to output_dir {folder}: {error}. Mend that, or choose another output_dir.")
+    return UserError(f"Cannot write to output_dir {folder}: {error}. Fix that, or choose another output_dir.")
 
 
 def _length_up_to(step: int, lines: Iterable[bytes]) -> int:
+    """Returns the number of bytes up to the end of the last whole line of `step` or an earlier one."""
     length = position = 0
     for line in lines:
         position += len(line)

@@ -22,7 +22,7 @@ def checkpoint_folder(output_dir: Path, step: int) -> Path:
 
 
 def newest_checkpoint(output_dir: Path, *, verify: bool = True) -> tuple[Checkpoint | None, dict[Path, str]]:
-    """The newest whole checkpoint, and what is wrong with each newer one. Without `verify`, no tensor file is read."""
+    """Returns the newest whole checkpoint, and what is wrong with each newer one. Only `verify` reads the tensors."""
     damaged = {}
     for step, folder in _newest_first(output_dir):
         try:
@@ -39,12 +39,13 @@ def newest_checkpoint(output_dir: Path, *, verify: bool = True) -> tuple[Checkpo
 
 
 def set_aside(folder: Path) -> None:
-    """Frees the name of a damaged checkpoint. It is kept, since the fault may lie with the disk and pass."""
+    """Renames a damaged checkpoint, to free its name. It is kept, since the fault may lie with the disk and pass."""
     names = (folder.with_name(f"{folder.name}.damaged-{number}") for number in count(1))
     folder.rename(next(name for name in names if not name.exists()))
 
 
 def keep_newest(output_dir: Path, number: int) -> None:
+    """Removes all but the newest `number` checkpoints."""
     for _, folder in _newest_first(output_dir)[number:]:
         # Renamed first, so that a kill leaves something that the next start sweeps up, not a damaged checkpoint.
         shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial-removed")), ignore_errors=True)

@@ -14,11 +14,11 @@ FORMAT_VERSION = 1
 
 
 class DamagedCheckpointError(Exception):
-    """The message names the file and what is wrong with it."""
+    """A checkpoint cannot be used. The message names the file and what is wrong with it."""
 
 
 class RunIdentity(BaseModel, frozen=True):
-    """The recipe's values by dotted key, and fingerprints of what it only names. None stands for not known."""
+    """Identifies a run: the recipe's values by dotted key, and fingerprints of its data and model, where known."""
 
     settings: dict[str, Any]
     data_fingerprint: str | None = None
@@ -26,6 +26,8 @@ class RunIdentity(BaseModel, frozen=True):
 
 
 class Manifest(BaseModel, frozen=True):
+    """The content of checkpoint.json. `files` maps each other file's name to its SHA-256."""
+
     step: int
     last_good_step: int  # The steps after this one were skipped.
     num_updates: int
@@ -34,7 +36,7 @@ class Manifest(BaseModel, frozen=True):
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Adds the checksums of the files that are in `folder` by now."""
+    """Writes checkpoint.json, with the checksum of every file that is already in `folder`."""
     files = {path.name: _file_checksum(path) for path in sorted(folder.iterdir())}
     content = manifest.model_dump() | {"files": files}
     document = {"format_version": FORMAT_VERSION, "sha256": _checksum(content), "checkpoint": content}
@@ -42,6 +44,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Reads and verifies checkpoint.json. A newer format is a UserError, so that it is not taken for damage."""
     try:
         document = json.loads((folder / MANIFEST_FILE).read_bytes())
         version = document["format_version"]
@@ -57,6 +60,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def verify_files(folder: Path, manifest: Manifest) -> None:
+    """Raises DamagedCheckpointError unless every file matches its checksum."""
     for name, expected in manifest.files.items():
         try:
             actual = _file_checksum(folder / name)

@@ -13,7 +13,10 @@ from lora_bridge.run_dir.manifest import RunIdentity
 
 @dataclass(frozen=True)
 class EarlierRun:
-    """Its newest whole checkpoint, the faults of the newer ones, and the step of its final adapter or 0."""
+    """What an earlier start left in the folder.
+
+    That is its newest whole checkpoint, the faults of any newer ones, and the step of its final adapter, or 0.
+    """
 
     folder: Path
     checkpoint: Checkpoint
@@ -28,9 +31,11 @@ class EarlierRun:
         return changed_settings(self.checkpoint.manifest.run, now)
 
     def require_continuation(self, now: RunIdentity) -> None:
+        """Raises UserError unless the run `now` may continue this one."""
         if lines := conflicts(self.checkpoint.manifest.run, now):
             raise _refusal(f"{self.folder} holds another run:", lines, "Undo that to continue it")
-        steps, reached = now.settings["train.steps"], max(self.step, self.finished_step)
+        steps = now.settings["train.steps"]
+        reached = max(self.step, self.finished_step)
         if steps < reached:
             raise UserError(
                 f"The run in {self.folder} has reached step {reached}, and train.steps is {steps}. "
@@ -43,7 +48,7 @@ class EarlierRun:
 
 
 def find_earlier_run(folder: Path, *, verify: bool = True) -> EarlierRun | None:
-    """None if training can start from step 1 with nothing lost."""
+    """Returns the run to resume, or None if training can start from step 1 with nothing lost. Otherwise it refuses."""
     checkpoint, damaged = newest_checkpoint(folder, verify=verify)
     finished = finished_step(folder)
     refuse_foreign_logs(folder, has_checkpoint=checkpoint is not None or bool(damaged))
@@ -61,12 +66,12 @@ def find_earlier_run(folder: Path, *, verify: bool = True) -> EarlierRun | None:
 
 
 def check_output_dir(recipe: Recipe) -> None:
-    """Refuses what can be told before the model and the data are read."""
+    """Refuses an output_dir that the recipe cannot use, as far as that shows before the model and data are read."""
     folder = Path(recipe.output_dir)
     with claim_folder(folder):
         earlier = find_earlier_run(folder, verify=False)
     if earlier is not None:
-        base = earlier.checkpoint.manifest.run.base_fingerprint  # Given the benefit of the doubt for now.
+        base = earlier.checkpoint.manifest.run.base_fingerprint  # Taken as unchanged until it is read.
         earlier.require_continuation(RunIdentity(settings=recipe_settings(recipe), base_fingerprint=base))
 
 

@@ -1,1 +1,1 @@
-"""The training loop and its tasks."""
+"""From a recipe to a finished run, and `LoraTrainer` for a loop of one's own."""

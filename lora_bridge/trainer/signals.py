@@ -17,11 +17,13 @@ _STOPPING_UNDER_TORCHRUN = (
 
 
 class StopRequest(ExitStack):
-    """While this is entered, `signal_number` is the first signal received, or 0. A later Ctrl-C stops at once."""
+    """Catches signals while it is entered. `signal_number` is the first, or 0; a later Ctrl-C stops at once."""
 
     def __init__(self, *, announce: bool) -> None:
         super().__init__()
-        self.signal_number, self._received_at, self._announce = 0, 0.0, announce
+        self.signal_number = 0
+        self._received_at = 0.0
+        self._announce = announce
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
@@ -32,7 +34,8 @@ class StopRequest(ExitStack):
 
     def _receive(self, number: int, _: FrameType | None) -> None:
         if not self.signal_number:
-            self.signal_number, self._received_at = number, time.monotonic()
+            self.signal_number = number
+            self._received_at = time.monotonic()
             if self._announce:
                 with suppress(OSError):  # Not print: the handler may have interrupted one.
                     os.write(2, _STOPPING_UNDER_TORCHRUN if "TORCHELASTIC_RUN_ID" in os.environ else _STOPPING)

@@ -1,4 +1,4 @@
-"""Properties of dealing and packing: every supervised token is predicted once, from the right input."""
+"""Properties of splitting and packing: every supervised token is predicted once, from the right input."""
 
 import numpy as np
 import torch
@@ -29,11 +29,19 @@ def predictions(samples):
 
 @seeded
 @given(batches().filter(len), st.integers(1, 4), st.integers(1, 4))
-def test_every_sample_is_dealt_once_and_ranks_get_as_many_micro_batches(samples, size, ranks):
-    dealt = [split_micro_batches(samples, size, rank, ranks) for rank in range(ranks)]
-    assert sorted(index for hand in dealt for batch in hand for index in batch) == list(range(len(samples)))
-    assert len({len(hand) for hand in dealt}) == 1
-    assert all(len(batch) <= size for hand in dealt for batch in hand)
+def test_every_sample_goes_to_one_rank_and_ranks_get_as_many_micro_batches(samples, size, ranks):
+    shares = [split_micro_batches(samples, size, rank, ranks) for rank in range(ranks)]
+    assert sorted(index for share in shares for batch in share for index in batch) == list(range(len(samples)))
+    assert len({len(share) for share in shares}) == 1
+    assert all(len(batch) <= size for share in shares for batch in share)
+
+
+@seeded
+@given(st.lists(batches().filter(len), min_size=1, max_size=6), st.integers(1, 4), st.integers(1, 4))
+def test_a_micro_batch_is_over_its_size_only_for_one_large_group(groups, size, ranks):
+    micro_batches = [batch for rank in range(ranks) for batch in split_micro_batches(groups, size, rank, ranks)]
+    assert sorted(index for batch in micro_batches for index in batch) == list(range(len(groups)))
+    assert all(len(batch) == 1 or sum(len(groups[index]) for index in batch) <= size for batch in micro_batches)
 
 
 @seeded

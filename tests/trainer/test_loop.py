@@ -28,7 +28,7 @@ def mean_loss(model, samples):
         return float(-torch.cat([plain_logprobs(model, sample) for sample in samples]).mean())
 
 
-def test_the_figures_are_those_of_stock_transformers_and_peft(run, capsys):
+def test_the_metrics_are_those_of_stock_transformers_and_peft(run, capsys):
     overrides = ("data.eval_rows=5", "train.eval_every=4", "train.schedule=linear")
     assert main(["train", *run.arguments(*overrides)]) == 0
     recipe, lines, printed = run.recipe(*overrides), run.lines(), capsys.readouterr().out

@@ -65,6 +65,7 @@ class TransformersEngine(Engine):
                         loss.backward()
 
     def _forward(self, pack: Pack, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        """Returns the log-probabilities and entropies of the pack's supervised tokens."""
         hidden_TH = self.model.base_model(
             input_ids=pack.token_ids_T[None],
             position_ids=pack.positions_T[None],

@@ -1,4 +1,4 @@
-"""Loading a transformers model and readying it for packed training."""
+"""Loads a transformers model and readies it for packed training."""
 
 from pathlib import Path
 
@@ -40,6 +40,7 @@ def load_skeleton(source: ModelSource) -> PreTrainedModel:
 
 
 def build_skeleton(config: PretrainedConfig, source: ModelSource) -> PreTrainedModel:
+    """Returns a model of this config on the meta device."""
     try:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
@@ -61,6 +62,7 @@ def loaded_bytes(skeleton: PreTrainedModel, source: ModelSource) -> float:
 
 
 def load_model(source: ModelSource, device: torch.device) -> PreTrainedModel:
+    """Loads the whole model onto `device`. MXFP4 experts stay packed if the source says so."""
     config = load_config(source)
     try:
         if is_mxfp4(config) and source.keep_packed:
@@ -106,6 +108,7 @@ def prepare_model(model: PreTrainedModel) -> None:
 
 
 def output_head(model: PreTrainedModel) -> OutputHead:
+    """Returns the model's output layer, with the scaling and soft cap that its family applies to logits."""
     linear: nn.Linear = model.get_output_embeddings()
     family = family_of(model.config)
     return OutputHead(

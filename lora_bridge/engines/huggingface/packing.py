@@ -1,4 +1,4 @@
-"""A micro-batch as one row of tokens, with no padding and no attention across samples."""
+"""Packs a micro-batch into one row of tokens, with no padding and no attention across samples."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +15,7 @@ from lora_bridge.models.huggingface.paths import TreeAttention
 
 @dataclass(frozen=True)
 class Pack:
-    """Runs of tokens, end to end. Samples with the same prompt share their runs for as long as they agree.
+    """Segments of tokens, end to end. Samples with the same prompt share their segments for as long as they agree.
 
     Shapes: T packed tokens, S supervised tokens; Y routers; K experts per token.
     """
@@ -29,8 +29,8 @@ class Pack:
 
 
 @dataclass(frozen=True)
-class _Run:
-    """The tokens at `span` of all the samples in `members`."""
+class _Segment:
+    """The tokens at `span`, which all the samples in `members` share. `path` lists its ancestors and itself."""
 
     members: list[int]
     span: slice
@@ -38,16 +38,17 @@ class _Run:
 
 
 def pack_samples(samples: Sequence[Sample], device: torch.device) -> Pack:
-    """With no samples, one token that predicts nothing."""
+    """Packs the tokens that a supervised token depends on. With no samples, it packs one that predicts nothing."""
     samples = [sample for sample in samples if sample.supervised.any()]
-    runs = list(_runs(samples))
+    segments = list(_segments(samples))
     rows: list[list[np.ndarray]] = [[] for _ in samples]  # where each sample's inputs are in the pack
-    positions, num_tokens = [np.arange(run.span.start, run.span.stop) for run in runs], 0
-    for run, run_positions in zip(runs, positions, strict=True):
-        for member in run.members:
-            rows[member].append(num_tokens + np.arange(len(run_positions)))
-        num_tokens += len(run_positions)
-    sources = [(samples[run.members[0]], run.span) for run in runs]
+    positions = [np.arange(segment.span.start, segment.span.stop) for segment in segments]
+    num_tokens = 0
+    for segment, segment_positions in zip(segments, positions, strict=True):
+        for member in segment.members:
+            rows[member].append(num_tokens + np.arange(len(segment_positions)))
+        num_tokens += len(segment_positions)
+    sources = [(samples[segment.members[0]], segment.span) for segment in segments]
     routes = [sample.routes[span] for sample, span in sources if sample.routes is not None]
     predicting = [np.flatnonzero(sample.supervised) - 1 for sample in samples]
 
@@ -58,15 +59,17 @@ def pack_samples(samples: Sequence[Sample], device: torch.device) -> Pack:
     return Pack(
         token_ids_T=joined([sample.token_ids[span] for sample, span in sources], empty_length=1),
         positions_T=joined(positions, empty_length=1),
-        attention=TreeAttention([len(p) for p in positions] or [1], [run.path for run in runs] or [[0]], device),
+        attention=TreeAttention(
+            [len(p) for p in positions] or [1], [segment.path for segment in segments] or [[0]], device
+        ),
         predicting_rows_S=joined([np.concatenate(own)[at] for own, at in zip(rows, predicting, strict=True)]),
         targets_S=joined([sample.token_ids[sample.supervised] for sample in samples]),
         routes_TYK=torch.from_numpy(np.concatenate(routes)).to(device) if routes else None,
     )
 
 
-def _runs(samples: Sequence[Sample]) -> Iterator[_Run]:
-    """A tree for each prompt, which branches where its samples part. A run comes after those on its path."""
+def _segments(samples: Sequence[Sample]) -> Iterator[_Segment]:
+    """Yields a prefix tree for each prompt, which branches where its samples differ. Parents come before children."""
     inputs = [_inputs(sample) for sample in samples]
 
     def token_at(position: int, member: int) -> bytes:
@@ -74,21 +77,21 @@ def _runs(samples: Sequence[Sample]) -> Iterator[_Run]:
 
     same_prompt = _grouped(range(len(samples)), lambda i: inputs[i][: samples[i].supervised.argmax()].tobytes())
     waiting: list[tuple[list[int], int, list[int]]] = [(members, 0, []) for members in reversed(same_prompt)]
-    num_runs = 0
+    num_segments = 0
     while waiting:
         members, start, path = waiting.pop()
         shortest = min(len(inputs[member]) for member in members)
         rests = np.stack([inputs[member][start:shortest] for member in members])
         end = start + int(np.cumprod((rests == rests[0]).all(axis=(0, 2))).sum())
-        path = [*path, num_runs]
-        num_runs += 1
-        yield _Run(members, slice(start, end), path)
+        path = [*path, num_segments]
+        num_segments += 1
+        yield _Segment(members, slice(start, end), path)
         longer = (member for member in members if len(inputs[member]) > end)
         waiting += [(branch, end, path) for branch in _grouped(longer, partial(token_at, end))]
 
 
 def _inputs(sample: Sample) -> np.ndarray:
-    """A row for each token that a prediction depends on: its id, then its routes."""
+    """Returns a row for each token that a prediction depends on: its id, then its routes."""
     end = np.flatnonzero(sample.supervised)[-1]
     routes = [] if sample.routes is None else [sample.routes[:end].reshape(end, -1)]
     return np.concatenate([sample.token_ids[:end, None], *routes], axis=1, dtype=np.int32)

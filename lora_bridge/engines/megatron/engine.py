@@ -180,6 +180,7 @@ def _hidden_states(chunk: nn.Module, packed: PackedBatch) -> Tensor:
 
 
 def _output_head(model: GPTModel) -> OutputHead:
+    """Returns this TP rank's part of the output layer."""
     tied = model.share_embeddings_and_output_weights
     weight_VH = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
     group = parallel_state.get_tensor_model_parallel_group()

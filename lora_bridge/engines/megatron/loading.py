@@ -1,4 +1,4 @@
-"""Building a Megatron model with Megatron-Bridge, and loading its weights."""
+"""Builds a Megatron model with Megatron-Bridge, and loads its weights."""
 
 import contextlib
 import dataclasses
@@ -34,7 +34,7 @@ _DEFAULTS = {
 
 
 def engine_config(dtype: torch.dtype, settings: EngineSettings, megatron: MegatronSettings, model: ModelShape) -> dict:
-    """The `TransformerConfig` fields that follow from a recipe's own keys."""
+    """Returns the `TransformerConfig` fields that follow from a recipe's own keys."""
     fields: dict[str, Any] = {
         "tensor_model_parallel_size": megatron.tp,
         "pipeline_model_parallel_size": megatron.pp,
@@ -68,6 +68,7 @@ def engine_config(dtype: torch.dtype, settings: EngineSettings, megatron: Megatr
 
 
 def start_parallel_state(megatron: MegatronSettings) -> None:
+    """Creates Megatron's global process groups for this parallel layout, in place of any earlier ones."""
     if parallel_state.is_initialized():
         parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
@@ -82,7 +83,7 @@ def start_parallel_state(megatron: MegatronSettings) -> None:
 
 
 def load_chunks(source: ModelSource, settings: EngineSettings, megatron: MegatronSettings) -> list[nn.Module]:
-    """This rank's chunks of the model, with their weights, not yet wrapped."""
+    """Returns this rank's chunks of the model, with their weights and without DDP."""
     from megatron.bridge import AutoBridge
 
     install_rocm_fallback()
@@ -104,6 +105,7 @@ def load_chunks(source: ModelSource, settings: EngineSettings, megatron: Megatro
 
 
 def _configure(provider: Any, fixed: dict[str, Any], megatron: MegatronSettings) -> None:
+    """Sets the provider's fields: our defaults, then `fixed`, then the user's, which may not contradict `fixed`."""
     known = {field.name for field in dataclasses.fields(provider)}
     overridable = {"recompute_method", "recompute_num_layers", "recompute_modules"}
     for key in megatron.provider:
@@ -129,7 +131,7 @@ def _configure(provider: Any, fixed: dict[str, Any], megatron: MegatronSettings)
 
 
 def _typed(key: str, current: Any, value: Any) -> Any:
-    """YAML has no enums, so a setting that holds one takes a member's name."""
+    """Converts `value` to an enum's member if the setting holds an enum. YAML can only give the member's name."""
     members = getattr(type(current), "__members__", None)
     if members is None:
         return value

@@ -1,4 +1,4 @@
-"""A micro-batch in Megatron's packed (THD) form, cut for context parallelism.
+"""Packs a micro-batch in Megatron's THD form, and cuts it for context parallelism.
 
 Shapes: T this rank's tokens; S supervised tokens of the whole micro-batch; L those among this rank's.
 """
@@ -15,6 +15,8 @@ from lora_bridge.data.sample import Sample
 
 @dataclass(frozen=True)
 class PackedBatch:
+    """One rank's part of a packed micro-batch, and the rows of it that predict a supervised token."""
+
     token_ids_T: Tensor
     positions_T: Tensor
     boundaries: Tensor  # where each whole sequence starts, and the last one's end
@@ -26,7 +28,7 @@ class PackedBatch:
 
 
 def pack_batch(samples: Sequence[Sample], *, cp_rank: int, cp: int, multiple: int, device: torch.device) -> PackedBatch:
-    """Every rank gets a multiple of `multiple` tokens. With no samples, they are all padding.
+    """Returns this CP rank's tokens, padded to a multiple of `multiple`. With no samples, they are all padding.
 
     Padding lengthens the sequences themselves: it follows their last token, so causal attention never sees it.
     """
@@ -34,14 +36,15 @@ def pack_batch(samples: Sequence[Sample], *, cp_rank: int, cp: int, multiple: in
     lengths = [-(-len(sample) // unit) * unit for sample in samples] or [unit]
     lengths[-1] += -sum(lengths) % (unit * multiple)
     starts = np.cumsum([0, *lengths])
-    token_ids, targets = np.zeros(starts[-1], np.int64), np.full(starts[-1], -1, np.int64)
+    token_ids = np.zeros(starts[-1], np.int64)
+    targets = np.full(starts[-1], -1, np.int64)
     for start, sample in zip(starts, samples, strict=False):
         token_ids[start : start + len(sample)] = sample.token_ids
         supervised = np.flatnonzero(sample.supervised)
         targets[start + supervised - 1] = sample.token_ids[supervised]
 
     positions = [_zigzag(length, cp_rank, cp) for length in lengths]
-    mine = np.concatenate([start + run for start, run in zip(starts, positions, strict=False)])
+    mine = np.concatenate([start + own for start, own in zip(starts, positions, strict=False)])
     rows = np.flatnonzero(targets[mine] >= 0)
     slots = np.cumsum(targets >= 0) - 1
 
@@ -61,7 +64,7 @@ def pack_batch(samples: Sequence[Sample], *, cp_rank: int, cp: int, multiple: in
 
 
 def _zigzag(length: int, cp_rank: int, cp: int) -> np.ndarray:
-    """An early and a late piece of a sequence, which evens out the cost of causal attention."""
+    """Returns a CP rank's positions: an early and a late piece, which evens out the cost of causal attention."""
     if cp == 1:
         return np.arange(length)
     pieces = np.arange(length).reshape(2 * cp, -1)

@@ -1,4 +1,4 @@
-"""Making Megatron's routers choose the experts that the samples name.
+"""Makes Megatron's routers choose the experts that the samples name.
 
 Shapes: T the tokens that this rank's routers see; Y routers of the whole model; K experts per token.
 """
@@ -34,6 +34,7 @@ class RouteReplay:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Overrides the routers' choices for the block, which must include the backward passes."""
         if self._shape_YK is None:
             yield
             return
@@ -52,6 +53,7 @@ class RouteReplay:
 
     @contextmanager
     def forward_step(self, samples: Sequence[Sample], packed: PackedBatch) -> Iterator[None]:
+        """Supplies one micro-batch's routes for the block."""
         self._routes_TYK = None if self._shape_YK is None else self._local_routes(samples, packed, self._shape_YK)
         try:
             yield
@@ -65,6 +67,7 @@ class RouteReplay:
         return self._routes_TYK[:, column].long()
 
     def _local_routes(self, samples: Sequence[Sample], packed: PackedBatch, shape_YK: tuple[int, ...]) -> Tensor:
+        """Returns the routes of the tokens that this rank's routers see, after the CP and sequence-parallel cuts."""
         starts = packed.boundaries.cpu().numpy()
         # Padding, and a sample's last token, predict nothing: any K different experts will do.
         routes = np.tile(np.arange(shape_YK[1], dtype=np.int16), (starts[-1], shape_YK[0], 1))

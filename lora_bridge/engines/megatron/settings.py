@@ -20,6 +20,8 @@ _UNEVEN_PIPELINE_KEYS = {
 
 @dataclass(frozen=True, kw_only=True)
 class MegatronSettings:
+    """The parallel layout, and the other settings that only the Megatron engine takes."""
+
     tp: int = 1
     pp: int = 1
     cp: int = 1
@@ -50,6 +52,8 @@ class MegatronSettings:
 
 @dataclass(frozen=True)
 class ModelShape:
+    """The sizes and features of a model that decide which parallel layouts can run it."""
+
     layers: int
     heads: int
     kv_heads: int
@@ -100,7 +104,7 @@ def check_layout(settings: MegatronSettings, model: ModelShape, world_size: int,
 
 
 def _changes(old: MegatronSettings, new: MegatronSettings) -> tuple[tuple[int, int], str]:
-    """How far `new` is from `old`, and the overrides that lead there."""
+    """Returns how far `new` is from `old`, and the overrides that lead there."""
     keys = [key for key in (*_SIZES, "sequence_parallel") if getattr(old, key) != getattr(new, key)]
     distance = (len(keys), sum(abs(getattr(old, key) - getattr(new, key)) for key in keys))
     return distance, " ".join(f"parallel.{key}={str(getattr(new, key)).lower()}" for key in keys)
@@ -116,6 +120,7 @@ def _process_faults(s: MegatronSettings, world_size: int) -> list[str]:
 
 
 def _faults(s: MegatronSettings, model: ModelShape, world_size: int, old_core: bool) -> list[str]:
+    """Returns a phrase for each rule that the parallel layout breaks."""
     rules = [
         (model.heads % s.tp, f"tp does not divide the {model.heads} attention heads"),
         (

@@ -1,4 +1,4 @@
-"""Adapting a router, whose product sits in the middle of its forward with no module around it."""
+"""Adapts a transformers router, whose matmul sits in the middle of its forward with no module around it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +13,7 @@ from lora_bridge.errors import UserError
 
 
 def attach_to_router(router: Any, adapter: Adapter) -> None:
+    """Makes the router's forward add `adapter`'s update to its logits."""
     router.adapter = adapter
     router.forward = partial(_adapted_forward, router, router.forward)
 
@@ -21,16 +22,17 @@ def _adapted_forward(router: nn.Module, forward: Callable, *args: Any, **kwargs:
     with _AdaptLinear(router) as mode:
         result = forward(*args, **kwargs)
     if mode.num_matmuls != 1:
-        raise UserError(
-            f"Cannot adapt {type(router).__name__}: it is not one linear product. Drop the target 'router'."
-        )
+        raise UserError(f"Cannot adapt {type(router).__name__}: it is not one linear layer. Drop the target 'router'.")
     return result
 
 
 class _AdaptLinear(TorchFunctionMode):
+    """Adds the router's adapter to the result of the `F.linear` call that uses the router's weight."""
+
     def __init__(self, router: Any) -> None:
         super().__init__()
-        self.router, self.num_matmuls = router, 0
+        self.router = router
+        self.num_matmuls = 0
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -1,4 +1,4 @@
-"""The factors in megatron-core's distributed checkpoints, described so that they load at any layout.
+"""Describes the factors to megatron-core's distributed checkpoints, so that they load at any parallel layout.
 
 Each chunk's `sharded_state_dict` is extended, whatever its layers are. A factor is stored under the Hugging Face names
 of its projections, which hold the layer's number: Megatron's own stacking of layers needs a tensor from every one.
@@ -18,10 +18,12 @@ _KEY_PREFIX = "lora_bridge.v1"
 
 
 class _ShardedStateDict:
-    """Takes the place of one chunk's method."""
+    """Replaces one chunk's `sharded_state_dict` method, and adds the factors to what that returns."""
 
     def __init__(self, chunk: Any) -> None:
-        self.chunk, self.original, self.is_base_only = chunk, chunk.sharded_state_dict, False
+        self.chunk = chunk
+        self.original = chunk.sharded_state_dict
+        self.is_base_only = False
 
     def __call__(self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None) -> dict[str, Any]:
         from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject
@@ -47,26 +49,27 @@ class _ShardedStateDict:
 
 
 def unwrapped(chunk: Any) -> Any:
-    """The model inside DDP and the half-precision wrapper."""
+    """Returns the model inside DDP and the half-precision wrapper."""
     while isinstance(getattr(chunk, "module", None), nn.Module):
         chunk = chunk.module
     return chunk
 
 
 def describe_factors_in_checkpoints(chunks: Sequence[nn.Module]) -> None:
+    """Extends each chunk's `sharded_state_dict` with the factors, unless that has been done."""
     for chunk in map(unwrapped, chunks):
         if hasattr(chunk, "sharded_state_dict") and not is_adapted([chunk]):
             chunk.sharded_state_dict = _ShardedStateDict(chunk)
 
 
 def is_adapted(chunks: Sequence[nn.Module]) -> bool:
-    """Whether the model has our adapters. A pipeline stage that holds none of them knows too, without asking."""
+    """Returns whether the model has our adapters, with no collective, also on a pipeline stage that holds none."""
     return bool(_extensions(chunks))
 
 
 @contextmanager
 def base_only(chunks: Sequence[nn.Module]) -> Iterator[None]:
-    """For loading a checkpoint of the base model: the factors are neither looked for nor changed."""
+    """Lets a checkpoint of the base model load: inside this context the factors are neither looked for nor changed."""
     extensions = _extensions(chunks)
     before = [extension.is_base_only for extension in extensions]
     for extension in extensions:
@@ -84,11 +87,14 @@ def _extensions(chunks: Sequence[nn.Module]) -> list[_ShardedStateDict]:
 
 
 def _describe(adapter: Adapter, factor: Factor, data_parallel_rank: int) -> Any:
-    """Holds the parameter itself, which is how an optimizer finds the description of its state."""
+    """Returns a factor's checkpoint entry. It holds the parameter itself, by which an optimizer finds the entry."""
     from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
-    layout, sharding, parameter = adapter.layout, adapter.sharding, adapter.factor(factor)
-    layer, is_shared = layout.layer, layout.is_shared(factor)
+    layout = adapter.layout
+    layer = layout.layer
+    sharding = adapter.sharding
+    parameter = adapter.factor(factor)
+    is_shared = layout.is_shared(factor)
     parent = layout.projections[0].name.rpartition(".")[0]
     key = f"{_KEY_PREFIX}.{parent}.{'+'.join(p.leaf for p in layout.projections)}.lora_{factor}"
 
@@ -109,7 +115,7 @@ def _describe(adapter: Adapter, factor: Factor, data_parallel_rank: int) -> Any:
 
 
 def _split_gate_and_up(parts: list, key: str, b: Tensor, replica_id: Any, flattened_range: None) -> dict[str, Any]:
-    """A rank holds its run of the gate's rows, then the same run of up's, so the halves are sharded apart."""
+    """Splits B into its gate and up halves. They are sharded apart, since a rank holds the same slice of each."""
     from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor
 
     # Contiguous, since a parallel load broadcasts straight into them.
@@ -122,7 +128,7 @@ def _split_gate_and_up(parts: list, key: str, b: Tensor, replica_id: Any, flatte
 
 
 def _join_gate_and_up(loaded: dict[str, Tensor]) -> Tensor:
-    """In place, as Megatron loads plain tensors: some callers never look at the result."""
+    """Copies the loaded halves back into B. It works in place, since some callers never look at the result."""
     b = loaded["current"]
     for name, half in zip(("gate", "up"), b.chunk(2, -2), strict=True):
         if name in loaded:

@@ -1,4 +1,4 @@
-"""Making a Megatron or Transformer Engine layer call its adapter.
+"""Makes a Megatron or Transformer Engine layer call its adapter.
 
 The layer stays where it is and gains a child, `adapter`, and a subclass of the same name. So base weights keep their
 names and load as before, and whatever reads the layer's attributes or class name still finds them.
@@ -18,6 +18,7 @@ from lora_bridge.models.megatron import layers
 
 
 def attach_to_linear(layer: Any, adapter: Adapter) -> None:
+    """Makes a linear layer add `adapter`'s update to its output. The layer may be grouped, or begin with a norm."""
     layer.adapter = adapter
     if layers.has_norm(layer):
         layer.keeps_norm_output = getattr(layer, "return_layernorm_output", False)
@@ -43,6 +44,7 @@ def attach_to_router(router: Any, adapter: Adapter) -> None:
 
 
 def _extend(module: Any, mixin: type) -> None:
+    """Gives `module` a subclass of its own class, with the methods of `mixin`."""
     base: type = type(module)
     module.__class__ = _subclass(base, mixin)
 
@@ -56,6 +58,8 @@ def _subclass(base: type, mixin: type) -> type:
 
 
 class _Linear:
+    """The methods that an adapted linear layer gains. `base_class` is the layer's original class."""
+
     adapter: Adapter
     base_class: Any
 
@@ -103,11 +107,15 @@ class _Linear:
 
 
 class _Grouped(_Linear):
+    """For a grouped linear layer, which is told how many rows each expert has."""
+
     def _token_groups(self, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> TokenGroups:
         return TokenGroups.from_counts(args[0] if args else kwargs["m_splits"], x.device)
 
 
 class _OneExpert(_Linear):
+    """For one expert's layer in a `SequentialMLP`, which uses its own entry of the stacked adapter."""
+
     expert_adapters: Any
     adapter_key: str
     expert_index: int
@@ -122,6 +130,8 @@ class _OneExpert(_Linear):
 
 
 class _WithNorm(_Linear):
+    """For a layer that fuses a norm before its matmul. The adapter's input is the norm's output."""
+
     keeps_norm_output: bool
 
     def _adapt(self, x: Tensor, result: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -138,6 +148,8 @@ class _WithNorm(_Linear):
 
 
 class _Router:
+    """For a router, whose `gating` computes its logits."""
+
     adapter: Adapter
     base_class: Any
 

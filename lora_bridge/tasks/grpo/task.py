@@ -33,6 +33,8 @@ _ROWS_CHECKED_FOR_LABELS = 100
 
 
 class GrpoTask(Task):
+    """Samples a group of answers to each prompt, in the engine or on a server, and learns from their rewards."""
+
     engine: Engine
     learner: Learner
 

@@ -33,6 +33,8 @@ def cross_entropy(samples: Sequence[Sample]) -> Loss:
 
 
 class SftTask(Task):
+    """Trains on the supervised tokens of the data's rows, with one update a step."""
+
     engine: Engine
 
     def __init__(self, recipe: Recipe, context: TaskContext) -> None:

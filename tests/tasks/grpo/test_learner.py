@@ -86,7 +86,7 @@ def test_flat_groups_and_repeated_completions_cost_no_backward_pass(kl_coef, num
 
 
 @pytest.mark.parametrize("grpo", [{}, {"kl_coef": 0.1}, {"kl_coef": 0.1, "updates_per_rollout": 2}])
-def test_figures_describe_the_policy_that_sampled(grpo, groups):
+def test_metrics_describe_the_policy_that_sampled(grpo, groups):
     metrics = learn(tiny_engine("gpt_oss"), groups, **grpo)
     watched = [episode for group in groups for episode in (group if grpo else group[:1])]
     with torch.no_grad():

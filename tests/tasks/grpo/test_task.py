@@ -48,7 +48,7 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
 
 
-def test_a_run_raises_the_reward_and_logs_every_figure(model, rewards, tmp_path):
+def test_a_run_raises_the_reward_and_logs_every_metric(model, rewards, tmp_path):
     recipe = tiny_recipe(
         model,
         tmp_path / "run",
@@ -89,6 +89,18 @@ def test_the_reference_after_a_warm_start_is_that_adapter(model, tmp_path):
         assert first["kl"] < 1e-9 < 1e-3 < second["kl"]
         assert second["logprob_gap"] < 1e-4
         assert worst_error(task.engine.weights("reference"), start) == 0 < worst_error(task.engine.values[1], start)
+
+
+def test_the_reference_is_never_copied_and_has_no_gradients(model, tmp_path, monkeypatch):
+    save_adapter(adapted(tiny_model("gpt_oss")), tmp_path / "sft")
+    recipe = tiny_recipe(model, tmp_path, lora={"init_from": str(tmp_path / "sft")}, grpo={"kl_coef": 0.1})
+    with closing(build_task(recipe)) as task:
+        task.start(engine := build_engine(recipe, "transformers"))
+        for method in ("weights", "load_weights"):
+            monkeypatch.setattr(engine, method, lambda *_: pytest.fail("The adapter went through the host."))
+        assert task.train_step(1, 1e-2).metrics["grad_norm"] > 0
+    engine.forward([], adapter="reference")
+    assert all(parameter.grad is None for parameter in engine.model.parameters())
 
 
 def test_only_truncated_completions_are_masked(model, tmp_path):
