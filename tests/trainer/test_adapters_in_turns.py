@@ -133,6 +133,9 @@ def check_against_merged_weights(recipe, overrides):
             assert preference.metrics == pytest.approx({"margin": margin, "pairs": 3}, rel=1e-4)
             assert [len(score.logprobs) for score in preference.scores] == [s.num_supervised for s in paired]
 
+            # Before sampling, which gathers the updated parameters by another way.
+            (score,) = trainer.forward(singles[:1], adapter="second")
+            assert relative_error(score.logprobs, expected(singles[0]).detach()) < 1e-5
             for adapter, values in (("second", weights), (None, {})):
                 ((generation,),) = trainer.sample([[5, 6, 7]], adapter=adapter)
                 assert relative_error(generation.logprobs, expected(generation.sample, values).detach()) < 1e-5
