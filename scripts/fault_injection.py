@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from importlib import import_module
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,12 @@ lora: {rank: 4, dropout: 0.1, targets: [attention, experts]}
 data: {path: "generated:mixed", eval_rows: 2}
 train: {steps: 7, batch_size: 3, lr: 1e-2, warmup_steps: 2, schedule: cosine, save_every: 2, eval_every: 3}
 """
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 
-def start(work: Callable[[], int], log: Path) -> Any:
+def start(work: Callable[[], int], log: Path) -> BaseProcess:
+    """Starts `work` in a fork, whose output goes to `log`."""
+
     def child() -> None:
         with log.open("ab") as file:
             os.dup2(file.fileno(), 1)
@@ -42,9 +45,10 @@ def start(work: Callable[[], int], log: Path) -> Any:
     return process
 
 
-def complete(work: Callable[[], int], log: Path) -> None:
+def run_to_end(work: Callable[[], int], log: Path) -> None:
+    """Runs `work` in a fork, and exits with its log if it fails."""
     process = start(work, log)
-    process.join(_PATIENCE_SECONDS)
+    process.join(_TIMEOUT_SECONDS)
     process.kill()
     if process.exitcode != 0:
         sys.exit(f"{log.read_text()}\nThe run above ended with status {process.exitcode}.")
@@ -66,7 +70,7 @@ def save_model(folder: Path) -> int:
 
 
 def result_of(folder: Path) -> dict[str, Any]:
-    """All that a run leaves, but for its timings and its own path."""
+    """Reads all that a run leaves, except its timings and its own path."""
     from safetensors.numpy import load_file
 
     result: dict[str, Any] = {}
@@ -82,7 +86,7 @@ def result_of(folder: Path) -> dict[str, Any]:
 
 
 def saves_under_way(folder: Path) -> set[str]:
-    """Of checkpoints and of the final adapter. Each is written under a hidden name, then renamed."""
+    """Lists the checkpoints and adapters that are being written. Each has a hidden name until it is whole."""
     try:
         names = [*os.listdir(folder), *os.listdir(folder / "checkpoints")]
     except FileNotFoundError:
@@ -90,7 +94,7 @@ def saves_under_way(folder: Path) -> set[str]:
     return {name for name in names if name.startswith((".step-", ".adapter."))}
 
 
-def watch_saves(process: Any, folder: Path, stop_at: int | None = None) -> list[float]:
+def watch_saves(process: BaseProcess, folder: Path, stop_at: int | None = None) -> list[float]:
     """Waits until save number `stop_at` begins or the run ends. Returns how long each save was seen for."""
     spans: dict[str, tuple[float, float]] = {}
     while process.is_alive() and (stop_at is None or len(spans) <= stop_at):
@@ -107,22 +111,23 @@ def inject_faults(root: Path, num_kills: int, seed: int, overrides: list[str]) -
         return lambda: lora_bridge(["train", "--recipe", str(root / "faults.yaml"), f"output_dir={folder}", *overrides])
 
     (root / "faults.yaml").write_text(RECIPE)
-    complete(lambda: save_model(root / "model"), root / "model.log")
-    complete(training(root / "uninterrupted"), root / "uninterrupted.log")
+    run_to_end(lambda: save_model(root / "model"), root / "model.log")
+    run_to_end(training(root / "uninterrupted"), root / "uninterrupted.log")
     expected = result_of(root / "uninterrupted")
     # A second run, with warm caches, gives the span of time that the kills are spread over.
     began = time.monotonic()
     save_seconds = watch_saves(start(training(root / "timed"), root / "timed.log"), root / "timed") or [0.0]
     run_seconds = time.monotonic() - began
 
-    chance, kills, in_saves, failures = random.Random(seed), 0, 0, 0
+    generator = random.Random(seed)
+    kills = in_saves = failures = 0
     while kills < num_kills:
         folder = Path(tempfile.mkdtemp(prefix="killed-", dir=root))
         log = folder.with_suffix(".log")
         process = start(training(folder), log)
         if kills % 2:
-            watch_saves(process, folder, stop_at=(save := chance.randrange(len(save_seconds))))
-        process.join(chance.uniform(0, save_seconds[save] if kills % 2 else run_seconds))
+            watch_saves(process, folder, stop_at=(save := generator.randrange(len(save_seconds))))
+        process.join(generator.uniform(0, save_seconds[save] if kills % 2 else run_seconds))
         process.kill()
         process.join()
         if process.exitcode == 0:  # It finished first, so this is no kill.
@@ -130,13 +135,17 @@ def inject_faults(root: Path, num_kills: int, seed: int, overrides: list[str]) -
         if process.exitcode != -signal.SIGKILL:
             sys.exit(f"{log.read_text()}\nThe run above failed by itself.")
 
-        saves, metrics = saves_under_way(folder), folder / "metrics.jsonl"
-        moment = f"{metrics.read_text().count(chr(10)) if metrics.exists() else 0} steps logged"
+        saves = saves_under_way(folder)
+        metrics = folder / "metrics.jsonl"
+        num_logged = metrics.read_text().count("\n") if metrics.exists() else 0
+        moment = f"{num_logged} steps logged"
         moment += "".join(f", inside {name}" for name in saves)
-        complete(training(folder), log)
+        run_to_end(training(folder), log)
         result = result_of(folder)
         differing = sorted(key for key in result | expected if result.get(key, ...) != expected.get(key, ...))
-        kills, in_saves, failures = kills + 1, in_saves + bool(saves), failures + bool(differing)
+        kills += 1
+        in_saves += bool(saves)
+        failures += bool(differing)
         print(f"kill {kills}: {moment}: {f'DIFFERS in {differing}' if differing else 'identical'}", flush=True)
     print(f"{kills - failures} of {kills} runs resumed to the uninterrupted result; {in_saves} were killed in a save.")
     return 1 if failures else 0

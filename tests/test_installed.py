@@ -5,14 +5,12 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from lora_bridge.rehearsal.miniature import byte_tokenizer
+from tests.support.ranks import ROOT
 from tests.tiny_models import tiny_model
-
-ROOT = Path(__file__).resolve().parent.parent
 
 
 def run(*command, **options):
@@ -21,7 +19,7 @@ def run(*command, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_installed_command_runs_a_shipped_recipe(route, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("lora_bridge", "recipes"):
