@@ -4,7 +4,7 @@ import torch
 
 from lora_bridge import LoraSpec, UserError, inject
 from lora_bridge.data.sample import Sample
-from lora_bridge.distributed import ALONE
+from lora_bridge.distributed import ALONE, World
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.packing import pack_samples
 from lora_bridge.engines.protocol import EngineSettings
@@ -12,7 +12,7 @@ from lora_bridge.models.huggingface import activation, attention, dispatch
 from lora_bridge.models.huggingface.norms import use_fused_norms
 from tests.devices import DEVICES
 from tests.engines.tiny_engines import adapted, gradients
-from tests.launch import launch
+from tests.support.ranks import Ranks
 from tests.tiny_models import (
     VOCABULARY,
     plain_logprobs,
@@ -70,8 +70,18 @@ def test_spare_rows_and_activation_in_blocks_change_nothing(family, monkeypatch)
     assert worst_error(ours, expected) < 1e-4
 
 
+@Ranks(2)
 def test_results_do_not_depend_on_the_number_of_processes():
-    assert launch("tests.engines.data_parallel", ranks=2, env={"CUDA_VISIBLE_DEVICES": ""}).count("agrees") == 2
+    """In the second step, one rank has no sample."""
+    shared = make_engine(world=World.current(), micro_batch_size=2)
+    alone = make_engine(micro_batch_size=5)
+    for step, count in enumerate((7, 1, 4)):
+        logprobs, expected = (run(engine, ragged_samples(count, step))[0] for engine in (shared, alone))
+        assert relative_error(logprobs, expected) < 1e-5
+        assert abs(shared.optim_step(1e-2) / alone.optim_step(1e-2) - 1) < 1e-5
+        assert worst_error(gradients(shared.model), gradients(alone.model)) < 1e-4  # The step sums them over the ranks.
+    assert shared.world.size == 2
+    assert worst_error(shared.weights(), alone.weights()) < 1e-4
 
 
 def test_recompute_really_runs_each_layer_again_with_the_same_dropout():

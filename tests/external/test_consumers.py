@@ -66,7 +66,6 @@ def servers_process(server):
     }
     paths = [installed(name, f"--only-binary=:all: {requirements}") for name, requirements in groups.items()]
     variables = python_path(*paths) | {
-        "HF_HUB_OFFLINE": "1",
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",

@@ -218,21 +218,24 @@ def check_a_run_moves_between_engines(folder):
     """Trains on Megatron, transformers and Megatron again, each from the last one's files and optimizer state."""
     layout = Layout(2, "gpt_oss", {"tp": 2, "ep": 2})
     settings = training.engine_settings(layout)
-    current = training.megatron_engine(layout)
+    model = training.megatron_chunks(layout)
+    engine = training.megatron_engine(layout, model)
     for step in range(2):
-        training.train_step(current, step)
-    for name, steps in (("on transformers", (2, 3)), ("back on Megatron", (4, 5))):
-        path = Path(folder, f"engines-{steps[0]}" + f"-{dist.get_rank()}" * (name != "on transformers"))
-        save_adapter(current.chunks, path)
-        state = current.optimizer_state()
-        expected = torch.tensor([training.train_step(current, step) for step in steps])
-        load = partial(load_adapter, path=path)
-        if name == "on transformers":
-            current = TransformersEngine(training.reference_model(layout), load, settings, alone=True)
+        training.train_step(engine, step)
+    for name, steps in (("transformers", (2, 3)), ("megatron", (4, 5))):
+        # Every rank writes its own copy of a transformers model's adapter.
+        path = Path(folder, f"for-{name}" if name == "transformers" else f"for-{name}-{dist.get_rank()}")
+        save_adapter(model, path)
+        state = engine.optimizer_state()
+        expected = torch.tensor([training.train_step(engine, step) for step in steps])
+        if name == "transformers":
+            model = load_adapter(training.reference_model(layout), path)
+            engine = TransformersEngine(model, settings)
         else:
-            current = MegatronEngine(training.megatron_chunks(layout), load, settings, MegatronSettings(tp=2, ep=2))
-        current.load_optimizer_state(state)
-        oracle.assert_same_steps(torch.tensor([training.train_step(current, step) for step in steps]), expected)
+            model = load_adapter(training.megatron_chunks(layout), path)
+            engine = MegatronEngine(model, settings, MegatronSettings(tp=2, ep=2))
+        engine.load_optimizer_state(state)
+        oracle.assert_same_steps(torch.tensor([training.train_step(engine, step) for step in steps]), expected)
 
 
 def check_exports_of_gpt_oss_at_tp2_ep2(folder):

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import NamedTuple
 from unittest import mock
@@ -145,6 +146,14 @@ def serve(connection: Connection) -> None:
         stop(*running)
 
 
+def refuse(connection: Connection, failure: str) -> None:
+    """Answers every call with `failure`. A new server for each would repeat the slow imports, and fail again."""
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            connection.recv()
+            connection.send(Reply([], failure, ""))
+
+
 def _serve_as_rank(group: Group, rank: int, port: int, connection: Connection, log: int) -> None:
     os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -187,21 +196,28 @@ def _free_port() -> int:
 
 def _rewrite_asserts() -> None:
     """Makes a failed `assert` in a module under tests/ show its values, as it does in pytest's own process."""
-    from _pytest.assertion import install_importhook
-    from _pytest.config import get_config
+    # These are private to pytest. If they move, a failed `assert` only says less.
+    with suppress(ImportError, AttributeError), mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"):
+        from _pytest.assertion import install_importhook
+        from _pytest.config import get_config
 
-    config = get_config()
-    config.parse(["--noconftest", "--assert=plain", "-o", "python_files=test_*.py *checks.py"])
-    install_importhook(config)
+        config = get_config()
+        config.parse(["--noconftest", "--assert=plain", "-o", "python_files=test_*.py *checks.py"])
+        install_importhook(config)
 
 
 def main(descriptor: str, prepare: str) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.set_inheritable(int(descriptor), False)
-    if prepare:
-        pkgutil.resolve_name(prepare)()
-    _rewrite_asserts()
-    serve(Connection(int(descriptor)))
+    connection = Connection(int(descriptor))
+    try:
+        if prepare:
+            pkgutil.resolve_name(prepare)()
+        _rewrite_asserts()
+    except Exception:
+        refuse(connection, f"The server could not be prepared.\n{traceback.format_exc()}")
+    else:
+        serve(connection)
     os._exit(0)  # Unloading torch and Megatron would take seconds.
 
 

@@ -101,8 +101,8 @@ class Ranks:
 
     def _variables(self) -> dict[str, str]:
         devices = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if self.gpus else {"CUDA_VISIBLE_DEVICES": ""}
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        return {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", "GLOO_SOCKET_IFNAME": loopback, **devices, **self.env}
+        network = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+        return {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **network, **devices, **self.env}
 
 
 def checks_in(*modules: str) -> list[str]:

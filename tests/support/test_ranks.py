@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -54,6 +55,14 @@ def test_ranks_that_hang_are_ended_and_say_where(capsys):
     with pytest.raises(AssertionError, match=r"Ranks \[0, 1\] were still running"):
         replace(two_processes, timeout=2).run(go_wrong_on_the_second_rank, "hang")
     assert capsys.readouterr().out.count("in go_wrong_on_the_second_rank") == 2
+
+
+def test_a_failed_import_in_the_server_is_reported():
+    with (
+        closing(Ranks(prepare="no_such_module:prepare")) as ranks,
+        pytest.raises(AssertionError, match="no_such_module"),
+    ):
+        ranks.run(os.getpid)
 
 
 @two_processes

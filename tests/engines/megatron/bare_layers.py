@@ -1,4 +1,4 @@
-"""Runs on two ranks: single layers outside any model, against the same layer with `W + scale * B @ A` as its weight."""
+"""Compares single layers, on two ranks and outside any model, with the same layer whose weight is W + s·B·A."""
 
 import torch
 import torch.distributed as dist
@@ -31,7 +31,7 @@ class _OneGroupedWeight(torch.nn.Module):
         return torch.cat([run @ weight.T for run, weight in zip(inp.split(m_splits), self.weight, strict=True)])
 
 
-def check_bare_layers():
+def compare_bare_layers():
     start_parallel_state(MegatronSettings(tp=2))
     config = TransformerConfig(
         num_layers=1, hidden_size=IN, num_attention_heads=2, tensor_model_parallel_size=2, sequence_parallel=True

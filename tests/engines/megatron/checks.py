@@ -21,9 +21,8 @@ from lora_bridge.models.adapted import adapters_of, get_weights
 from lora_bridge.models.megatron import sites
 from lora_bridge.spec import LoraSpec
 from tests.engines.megatron import mindspeed, training
-from tests.engines.megatron.bare_layers import check_bare_layers
 from tests.engines.megatron.by_hand import build_chunks, build_hybrid
-from tests.engines.megatron.layouts import HAS_BRIDGE, MINDSPEED_LAYOUTS, REMOVALS, SHARED, Layout
+from tests.engines.megatron.layouts import SHARED, Layout
 from tests.tiny_models import plain_logprobs, ragged_samples, relative_error, worst_error
 
 
@@ -63,7 +62,7 @@ def on_mindspeed(layout):
 
 
 def dropout():
-    """Whether ranks with the same input drop the same entries, and recompute repeats the masks."""
+    """Reports whether ranks with the same input drop the same entries, and recompute repeats the masks."""
     result = {}
     layouts = {
         "tp": Layout(2, "qwen3", {"tp": 2, "sequence_parallel": False}, {"dropout": 0.3}, "te"),
@@ -101,7 +100,7 @@ def dropout():
 
 
 def save_and_load():
-    """Saved at one layout, loaded at others and by PEFT."""
+    """Saves at one layout, and returns the errors of loading at others and in PEFT."""
     source = Layout(
         2, "gpt_oss", {"tp": 2, "ep": 2}, {"experts": "shared_outer", "targets": ["all-linear", "router"]}, "te"
     )
@@ -159,8 +158,8 @@ def bypassing_settings():
     return refusals
 
 
-def gpt_osss_activation():
-    """MiniMax-M3 has it, with gate and up apart."""
+def with_the_activation_of_gpt_oss():
+    """MiniMax-M3 has this activation too, but does not interleave gate and up."""
     chunks = training.megatron_chunks(Layout(1, "qwen3_moe", layers="te"))
     before = [site.layout for site in sites.find_sites(chunks).sites]
     chunks[0].decoder.layers[0].config.glu_linear_offset = 1.0
@@ -174,7 +173,7 @@ def hybrid_model():
 
 
 def provider_settings():
-    """What `megatron.provider` sets on the built model, or the error that it gives."""
+    """Returns what `megatron.provider` sets on the built model, or the error that it gives."""
     layout, result = Layout(1, "qwen3_moe"), {}
     requests = {
         "none": {},
@@ -193,14 +192,3 @@ def provider_settings():
             except UserError as error:
                 result[name] = str(error)
     return result
-
-
-CHECKS = {
-    **{name: (2, partial(with_one_reduction_removed, *removal)) for name, removal in REMOVALS.items()},
-    **{name: (2, partial(on_mindspeed, layout)) for name, layout in MINDSPEED_LAYOUTS.items()},
-    **{check.__name__: (2, check) for check in (dropout, save_and_load, collectives_of_a_gather, bfloat16)},
-    **{check.__name__: (1, check) for check in (bypassing_settings, gpt_osss_activation)},
-    "bare_layers": (2, check_bare_layers),
-}
-if HAS_BRIDGE:
-    CHECKS |= {check.__name__: (1, check) for check in (provider_settings, hybrid_model)}

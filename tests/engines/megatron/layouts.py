@@ -1,9 +1,9 @@
-"""The layouts that are trained and compared with one process. Plain data, read by the tests and by their ranks."""
+"""Lists the layouts that are trained and compared with one process. The tests and their ranks both read it."""
 
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 
-HAS_BRIDGE = bool(find_spec("megatron") and find_spec("megatron.bridge"))
+from tests.support.ranks import HAS_BRIDGE
+
 OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
 
 
@@ -26,7 +26,8 @@ class Layout:
         return self.parallel.get("cp", 1) == 1
 
 
-SHARED, OUTER = {"experts": "shared"}, {"experts": "shared_outer"}
+SHARED = {"experts": "shared"}
+OUTER = {"experts": "shared_outer"}
 ROUTER = {"targets": ["all-linear", "router"]}
 LAYOUTS = {
     "gpt_oss": Layout(1, "gpt_oss", lora=ROUTER),

@@ -1,4 +1,4 @@
-"""Stand-ins with the attributes of MindSpeed 0.15's layers, as read from its source. The products are plain torch."""
+"""Imitates MindSpeed 0.15's layers, with the attributes that its source gives them. The matmuls are plain torch."""
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ class _BrokenRepr(nn.Module):
 
 
 class LayerNormColumnLinear(_BrokenRepr):
-    """Global sizes, `parallel_group`, and no way to get the norm's output."""
+    """Has global sizes, `parallel_group`, and no way to get the norm's output."""
 
     def __init__(self, layer):
         super().__init__()
@@ -33,7 +33,7 @@ class LayerNormColumnLinear(_BrokenRepr):
 
 
 class GroupedLinear(_BrokenRepr):
-    """No `is_expert` and no group; it multiplies by a list of its weights that it keeps aside."""
+    """Has no `is_expert` and no group; it multiplies by a list of its weights that it keeps aside."""
 
     def __init__(self, layer, parallel_mode):
         super().__init__()
@@ -49,7 +49,7 @@ class GroupedLinear(_BrokenRepr):
 
 
 class DuplicatedLinear(_BrokenRepr):
-    """No `parallel_mode`, a per-partition size although it is whole, and `bias` as a flag."""
+    """Has no `parallel_mode`, a per-partition size although it is whole, and `bias` as a flag."""
 
     def __init__(self, config, input_size, output_size):
         super().__init__()

@@ -16,7 +16,7 @@ from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.engines.protocol import EngineSettings, ModelSource, Scoring
 from lora_bridge.models.adapted import adapters_of
 from tests.engines.megatron.by_hand import build_chunks
-from tests.engines.megatron.layouts import HAS_BRIDGE
+from tests.support.ranks import HAS_BRIDGE
 from tests.tiny_models import ragged_samples, randomise_b, relative_error, sft_loss, tiny_model, worst_error
 
 
@@ -74,7 +74,7 @@ def train_step(engine, step):
 
 
 def compare_with_one_process(layout, chunks=None):
-    """Relative errors, the worst of three steps and of all factors, and the number of replicas that differ."""
+    """Returns the worst relative errors over three steps and all factors, and the number of replicas that differ."""
     chunks = chunks or megatron_chunks(layout)
     ours, oracle = megatron_engine(layout, chunks), oracle_engine(layout)
     base = {name: value.clone() for name, value in _base_state(chunks)}

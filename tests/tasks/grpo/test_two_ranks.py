@@ -1,9 +1,7 @@
-"""Run on two ranks: GRPO on each layout against one process. Each rank prints a line per check."""
+"""GRPO on two ranks equals GRPO in one process, at each layout and with routing replay."""
 
-import sys
 from contextlib import closing, nullcontext
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,14 +12,14 @@ from lora_bridge import inject
 from lora_bridge.distributed import gather_objects
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.loading import load_model
-from lora_bridge.engines.processes import join_processes
 from lora_bridge.errors import UserError
 from lora_bridge.models.sites import AdapterInit
 from lora_bridge.planning.settings import engine_settings, model_source
 from lora_bridge.tasks.grpo.learner import Learner
 from lora_bridge.trainer.building import build_engine, build_task
 from tests.rollouts.loopback_server import LoopbackServer
-from tests.tasks.grpo.steps import fixed_groups, tiny_recipe
+from tests.support.ranks import HAS_BRIDGE, MEGATRON, TRANSFORMERS, Ranks
+from tests.tasks.grpo.steps import fixed_groups, save_model, tiny_recipe
 from tests.tiny_models import randomise_b, tiny_model, worst_error
 
 # name: engine, model family, parallel sizes, recompute, loss
@@ -34,7 +32,7 @@ LAYOUTS = {
 
 
 def with_random_routes(groups):
-    """Routes that no router would choose, so that an engine that ignored or misplaced them would show."""
+    """Gives the samples routes that no router would choose, which exposes an engine that misplaces them."""
     random = np.random.default_rng(0)
 
     def routed(sample):
@@ -43,7 +41,23 @@ def with_random_routes(groups):
     return [[replace(episode, sample=routed(episode.sample)) for episode in group] for group in groups]
 
 
-def check_layout(folder, name):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two_ranks")
+    for family in ("gpt_oss", "qwen3_moe"):
+        save_model(folder / family, family)
+    return folder
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_equals_one_process(folder, name):
+    on_megatron = LAYOUTS[name][0] == "megatron"
+    if on_megatron and not HAS_BRIDGE:
+        pytest.skip("needs Megatron-Bridge")
+    Ranks(2, prepare=MEGATRON if on_megatron else TRANSFORMERS).run(compare_with_one_process, folder, name)
+
+
+def compare_with_one_process(folder, name):
     engine_name, family, parallel, recompute, loss = LAYOUTS[name]
     recipe = tiny_recipe(
         folder / family,
@@ -74,11 +88,10 @@ def check_layout(folder, name):
         steps = [task.train_step(step, 1e-2).metrics for step in (1, 2)]
     assert all(metrics["grad_norm"] > 0 and metrics["logprob_gap"] < 1e-4 for metrics in steps), (name, steps)
     assert len(set(gather_objects((steps[-1]["reward"], steps[-1]["loss"])))) == 1
-    print(f"ok {name}: gradients within {error:.1e}, logprob_gap {steps[-1]['logprob_gap']:.1e}")
 
 
-def check_server(folder):
-    """The first rank's results, and its errors, reach the other."""
+@Ranks(2)
+def test_a_servers_answers_and_errors_reach_the_second_rank(folder):
     with LoopbackServer("sglang", tiny_model("gpt_oss")) if dist.get_rank() == 0 else nullcontext() as server:
         rollout = {"backend": "sglang", "url": gather_objects(server and server.url)[0], "max_new_tokens": 4}
         recipe = tiny_recipe(folder / "gpt_oss", folder / "served", rollout=rollout)
@@ -89,12 +102,3 @@ def check_server(folder):
                 server.faults = {"/generate": [lambda _: (400, "refused")]}
             with pytest.raises(UserError, match="400: refused"):
                 task.train_step(3, 1e-2)
-    print("ok server")
-
-
-if __name__ == "__main__":
-    folder, names = Path(sys.argv[1]), sys.argv[2:]
-    with join_processes("transformers" if names == ["dp2"] else "megatron"):
-        check_server(folder)
-        for name in names:
-            check_layout(folder, name)
