@@ -14,6 +14,7 @@ from typing import Any
 from unittest.mock import MagicMock
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 MAX_RANK = 8
@@ -62,6 +63,8 @@ def vllm_reader(model_folder: Path, store: str) -> Reader:
             distributed.init_distributed_environment(1, 0, store, 0, "gloo")
             distributed.initialize_model_parallel()
         model = initialize_model(settings)
+        # The names that vLLM looks for in an adapter can depend on those that it met in the checkpoint.
+        model.load_weights(load_file(model_folder / "model.safetensors").items())
         for module in model.modules():
             if isinstance(module, RoutedExperts):
                 module.quant_method.process_weights_after_loading(module)

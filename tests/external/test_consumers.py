@@ -91,13 +91,12 @@ def test_exports_act_as_trained_and_verify_knows_which_files_do(server, servers_
 
 
 def write_adapters(server, family, changes, folder):
-    """Writes the model's config, and each adapter in each format. Returns the true updates by adapter folder."""
+    """Writes the base model, and each adapter in each format. Returns the true updates by adapter folder."""
     expected = {}
     for name, options in (DENSE_SPECS | (MOE_SPECS if family in MOE_FAMILIES else {})).items():
         model = tiny_model(family, **SIZES, **changes)
         config = model.config
-        config.architectures = [type(model).__name__]
-        config.save_pretrained(folder)
+        model.save_pretrained(folder)
         projections = find_sites(model).projections
         weights = randomise_b(inject(model, LoraSpec(rank=5, alpha=3, **options)))
         sglang = consumer_for("sglang")

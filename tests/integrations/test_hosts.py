@@ -13,6 +13,7 @@ def test_megatron_bridge(check, tmp_path):
     two_ranks.run(check, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", checks_in("tests.integrations.miles_checks"), ids=check_id)
 def test_miles_replayed(check, tmp_path, monkeypatch):
     monkeypatch.setenv("LORA_BRIDGE_MILES_CHECKOUT", "")

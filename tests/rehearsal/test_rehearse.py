@@ -22,6 +22,7 @@ def rehearse_without_gradient_sums(*arguments):
         return rehearse(*arguments)
 
 
+@pytest.mark.slow
 @needs_bridge
 def test_a_layout_is_rehearsed_on_the_users_own_file(tmp_path, capsys):
     """These ranks start without the CPU runtime, as a user's do."""

@@ -19,6 +19,7 @@ from unittest import mock
 
 # After one rank fails, the others get this long to report. They may be waiting for it in a collective.
 _GRACE_SECONDS = 1
+_STARTING_ENVIRONMENT = dict(os.environ)
 
 
 class Group(NamedTuple):
@@ -165,19 +166,28 @@ def _serve_as_rank(group: Group, rank: int, port: int, connection: Connection, l
     variables |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
     variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(group.size))
     os.environ.update(variables)
+    tests_environment = _STARTING_ENVIRONMENT
     if group.join:
         _join_process_group(rank, group.gpus)
     while True:
         call = connection.recv()
         try:
             os.chdir(call.directory)
-            with mock.patch.dict(os.environ, call.environment | variables):
-                function = pkgutil.resolve_name(call.function)
-                args, kwargs = pickle.loads(call.arguments)
-                result = getattr(function, "body_for_ranks", function)(*args, **kwargs)
+            _follow_environment(tests_environment, call.environment)
+            tests_environment = call.environment
+            function = pkgutil.resolve_name(call.function)
+            args, kwargs = pickle.loads(call.arguments)
+            result = getattr(function, "body_for_ranks", function)(*args, **kwargs)
             connection.send((pickle.dumps(result), ""))
         except BaseException:  # pytest's own failures are not Exceptions.
             connection.send((b"", traceback.format_exc()))
+
+
+def _follow_environment(before: dict[str, str], now: dict[str, str]) -> None:
+    """Applies what the test has changed, and keeps the variables that imports have set in this process."""
+    for name in before.keys() - now.keys():
+        os.environ.pop(name, None)
+    os.environ.update(now.items() - before.items())
 
 
 def _join_process_group(rank: int, gpus: bool) -> None:

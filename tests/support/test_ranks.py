@@ -36,6 +36,18 @@ def test_a_call_sees_the_tests_environment_and_gives_results_and_output(tmp_path
     assert printed == ["hello 0", "hello 1", "again 0", "again 1"]
 
 
+def set_variable(name):
+    os.environ[name] = "yes"
+
+
+def test_a_rank_keeps_its_own_variables_and_loses_those_that_the_test_unsets(monkeypatch):
+    monkeypatch.setenv("SET_BY_THE_TEST", "yes")
+    two_processes.run(set_variable, "SET_BY_THE_RANK")
+    monkeypatch.delenv("SET_BY_THE_TEST")
+    assert two_processes.run(os.getenv, "SET_BY_THE_TEST") == [None, None]
+    assert two_processes.run(os.getenv, "SET_BY_THE_RANK") == ["yes", "yes"]
+
+
 def test_calls_share_processes_unless_they_ask_for_fresh_ones():
     shared = two_processes.run(os.getpid)
     assert two_processes.run("os:getpid") == shared

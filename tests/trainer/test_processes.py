@@ -82,6 +82,7 @@ def test_a_rank_that_fails_alone_gives_up_waiting_for_the_other(failing_rank):
         dist.barrier()
 
 
+@pytest.mark.slow
 def test_sigterm_to_torchrun_saves_and_one_process_continues(run, uninterrupted, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--shutdown-timeout=300"]

@@ -38,7 +38,9 @@ def assert_equals_one_process(every_rank):
         assert result["changed_base"] == []
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if LAYOUTS[name].ranks > 2 else name for name in LAYOUTS]
+)
 def test_three_steps_equal_one_process(name):
     layout = LAYOUTS[name]
     if has_gpus(layout.ranks) and not layout.runs_on_gpus:
@@ -46,6 +48,7 @@ def test_three_steps_equal_one_process(name):
     assert_equals_one_process(run("training:compare_with_one_process", layout, ranks=layout.ranks))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REMOVALS)
 def test_the_comparison_notices_a_missing_reduction(name):
     result, _ = run("checks:with_one_reduction_removed", *REMOVALS[name])
