@@ -1,3 +1,0 @@
-from tests.support.packages import installed
-
-__all__ = ["installed"]
