@@ -2,6 +2,7 @@
 
 import contextlib
 import platform
+from collections.abc import Iterator
 from dataclasses import asdict
 from importlib import import_module, metadata
 from typing import Any
@@ -42,10 +43,10 @@ def training_device() -> torch.device:
 def diagnose(device: torch.device) -> dict[str, Any]:
     return {
         "platform": _platform(device),
-        "versions": {package: _version(package) for package in _PACKAGES},
+        "versions": installed_versions(),
         "transformer_engine": _transformer_engine(),
         "backends": {name: _backends(device, getattr(torch, name)) for name in _DTYPES},
-        "fast_paths": _fast_paths(device),
+        "fast_paths": dict(fast_path_checks(device)),
         "fallbacks": _fallbacks(device),
     }
 
@@ -61,6 +62,10 @@ def _platform(device: torch.device) -> dict[str, Any]:
         "cuda": torch.version.cuda,
         "rocm": torch.version.hip,
     }
+
+
+def installed_versions() -> dict[str, str | None]:
+    return {package: _version(package) for package in _PACKAGES}
 
 
 def _version(package: str) -> str | None:
@@ -101,13 +106,14 @@ def _backends(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     return {"auto": name, "reasons": list(reasons), "self_checks": checks}
 
 
-def _fast_paths(device: torch.device) -> dict[str, Any]:
-    """Checks each registered fast path in bf16, which is what recipes train in."""
+def fast_path_checks(device: torch.device) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Checks each registered fast path in bf16, which is what recipes train in, and yields its name and outcome."""
     for module in _FAST_PATH_MODULES:
         import_module(f"lora_bridge.{module}")
-    outcomes = {name: path.report(device, torch.bfloat16) for name, path in sorted(FAST_PATHS.items())}
-    unchecked = {"result": "deferred", "problem": "it is checked against the model, when a run starts"}
-    return {name: unchecked if outcome is None else asdict(outcome) for name, outcome in outcomes.items()}
+    deferred = {"result": "deferred", "problem": "it is checked against the model, when a run starts"}
+    for name, path in sorted(FAST_PATHS.items()):
+        outcome = path.report(device, torch.bfloat16)
+        yield name, deferred if outcome is None else asdict(outcome)
 
 
 def _fallbacks(device: torch.device) -> list[str]:

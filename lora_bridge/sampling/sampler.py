@@ -41,6 +41,11 @@ class LocalSampler:
         self._graphs = GraphCapture(model.device, cuda_graphs)
         self._device_kind = "cpu" if model.device.type == "cpu" else "other"
 
+    @property
+    def uses_graphs(self) -> bool:
+        """Whether decode steps are captured: they are wanted, the device has them, and none has failed."""
+        return self._graphs.enabled
+
     @torch.no_grad()
     def sample(self, requests: abc.Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
         """Returns a completion for each seed of each request. One whose logits are not finite ends there."""

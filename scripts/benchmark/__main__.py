@@ -12,7 +12,7 @@ import os
 import re
 import statistics
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from lora_bridge.adapters.precision import matmul_dtype
-from scripts.benchmark import export, grpo, layer, megatron_layer, memory, sft, step
+from scripts.benchmark import export, grpo, layer, megatron_layer, memory, sampling, sft, step
 from scripts.benchmark.measure import Case, Options, Result, in_own_process
 
 # Relative. In bf16 the contestants round differently, which flips some routes in a whole model.
@@ -54,7 +54,7 @@ def main() -> int:
 
     report: dict = {"version": 1, "machine": machine, "cases": {}}
     failed = False
-    for module in (layer, step, sft, grpo, megatron_layer, export, memory):
+    for module in (layer, step, sft, sampling, grpo, megatron_layer, export, memory):
         for case in module.cases(options):
             if arguments.patterns and not any(re.search(pattern, case.name) for pattern in arguments.patterns):
                 continue
@@ -95,7 +95,9 @@ def _disagreements(results: dict[str, Result], tolerance: float) -> list[str]:
 def _summary(result: Result) -> dict:
     return {
         "median_seconds": statistics.median(result.seconds),
-        **{k: v for k, v in asdict(result).items() if k != "check"},
+        "seconds": result.seconds,
+        "peak_bytes": result.peak_bytes,
+        "figures": result.metrics,
     }
 
 
@@ -105,10 +107,10 @@ def _table(case: Case, results: dict[str, Result]) -> list[str]:
     for name, result in results.items():
         median, spread = medians[name], max(result.seconds) - min(result.seconds)
         rate = f"{case.tokens / median:,.0f}" if case.tokens else ""
-        figures = "".join(f"  {label} {value:,.1f}".removesuffix(".0") for label, value in result.figures.items())
+        metrics = "".join(f"  {label} {value:,.1f}".removesuffix(".0") for label, value in result.metrics.items())
         lines.append(
             f"  {name:<21}{median * 1e3:>11,.2f}{spread / median:>8.0%}{median / next(iter(medians.values())):>9.2f}"
-            f"{rate:>11}{result.peak_bytes / 1e6:>9,.0f}{figures}"
+            f"{rate:>11}{result.peak_bytes / 1e6:>9,.0f}{metrics}"
         )
     return lines
 

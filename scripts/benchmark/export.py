@@ -69,5 +69,5 @@ def _write(options: Options) -> Result:
             os.fsync(file.fileno())
 
     result = measure(work, options)
-    result.figures["MB written"] = values.nbytes / 1e6
+    result.metrics["MB written"] = values.nbytes / 1e6
     return result

@@ -13,16 +13,14 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-import torch
 
 from lora_bridge.data.generated import generated_rows
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from scripts.benchmark.measure import Case, Options, Result, measure, start_memory_peak
-from scripts.benchmark.models import GRANITE, SMOLLM2, whole_model, with_ours, with_peft
+from scripts.benchmark.models import GRANITE, PROBE, SMOLLM2, probe_logprobs, whole_model, with_ours, with_peft
 from scripts.benchmark.trl_runs import time_steps, trainer_settings
 
-_PROBE = np.arange(1000, 1016)
 # TRL holds every row's prompt and activations at once, so Granite's step is split to leave room on a 24 GB machine.
 _MICRO_BATCHES = {SMOLLM2: 1, GRANITE: 4}
 
@@ -40,15 +38,15 @@ def _recipe(name: str, folder: str) -> Any:
 
 
 def _ours(name: str, options: Options) -> Result:
-    from lora_bridge.trainer.building import build_task, engine_settings
+    from lora_bridge.planning.settings import engine_settings
+    from lora_bridge.trainer.building import build_task
 
     model, steps = whole_model(name, options), count(1)
     peak = start_memory_peak(options.device)
     with tempfile.TemporaryDirectory() as folder, closing(build_task(recipe := _recipe(name, folder))) as task:
-        engine = TransformersEngine(
-            model, lambda _: with_ours(model, recipe.lora_spec()), engine_settings(recipe), alone=True
-        )
-        (probe,) = engine.score([Sample(_PROBE, np.arange(len(_PROBE)) > 0)])
+        with_ours(model, recipe.lora_spec())
+        engine = TransformersEngine(model, engine_settings(recipe))
+        (probe,) = engine.forward([Sample(PROBE, np.arange(len(PROBE)) > 0)])
         task.start(engine)
 
         def step() -> None:
@@ -71,9 +69,7 @@ def _trl(name: str, options: Options) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         recipe = _recipe(name, folder)
         model = with_peft(model, recipe.lora_spec())
-        with torch.no_grad():
-            ids = torch.from_numpy(_PROBE).to(options.device)
-            probe = model(input_ids=ids[None]).logits[0, :-1].float().log_softmax(1).gather(1, ids[1:, None])
+        probe = probe_logprobs(model)
         rows = generated_rows(recipe.data.path, "train")
         chats = [{"prompt": [{"role": "user", "content": row["question"]}], "answer": row["answer"]} for row in rows]
         settings = GRPOConfig(
@@ -90,4 +86,4 @@ def _trl(name: str, options: Options) -> Result:
             **trainer_settings(options),
         )
         trainer = GRPOTrainer(model, reward, args=settings, train_dataset=Dataset.from_list(chats))
-        return Result(time_steps(trainer, options), peak(), {"starting policy": probe.flatten().tolist()})
+        return Result(time_steps(trainer, options), peak(), {"starting policy": probe})

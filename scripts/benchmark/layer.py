@@ -48,5 +48,5 @@ def _run(contestant: str, name: str, tokens: int, rank: int, options: Options) -
 
     result = measure(work, options)
     held = [x for x in (*experts.parameters(), *experts.buffers()) if not x.requires_grad]
-    result.figures["frozen MB"] = sum(x.nbytes for x in held) / 1e6
+    result.metrics["frozen MB"] = sum(x.nbytes for x in held) / 1e6
     return result

@@ -31,7 +31,7 @@ class Result:
     seconds: list[float]
     peak_bytes: int
     check: dict[str, list[float]] = field(default_factory=dict)
-    figures: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

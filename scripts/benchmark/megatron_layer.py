@@ -110,5 +110,5 @@ def _run(contestant: str, tp: int, options: Options) -> Result:
     result = measure(work, options)
     with _Counter() as counter:
         work()
-    result.figures |= {"operator calls": counter.calls, "MB in collectives": counter.bytes / 1e6}
+    result.metrics |= {"operator calls": counter.calls, "MB in collectives": counter.bytes / 1e6}
     return result

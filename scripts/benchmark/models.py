@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import init_empty_weights
 from peft import PeftModel
@@ -23,6 +24,8 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT_OSS = "openai/gpt-oss-20b"
 QWEN3_MOE = "Qwen/Qwen3-30B-A3B"
+# Tokens on which contestants that sample their own answers show that they run the same policy.
+PROBE = np.arange(1000, 1016)
 
 
 def random_model(name: str, options: Options, *, packed: bool = False, **changes: Any) -> Any:
@@ -77,6 +80,13 @@ def with_peft(model: nn.Module, spec: LoraSpec) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         write_peft(starting_adapter(model, spec), Path(folder), None)
         return PeftModel.from_pretrained(model, folder, is_trainable=True, autocast_adapter_dtype=False)
+
+
+@torch.no_grad()
+def probe_logprobs(model: Any) -> list[float]:
+    """Returns the log-probabilities of `PROBE` from the model's own forward pass."""
+    ids = torch.from_numpy(PROBE).to(model.device)
+    return model(input_ids=ids[None]).logits[0, :-1].float().log_softmax(1).gather(1, ids[1:, None]).flatten().tolist()
 
 
 def gradient_norm(model: nn.Module) -> torch.Tensor:

@@ -35,13 +35,14 @@ def _ours(options: Options) -> Result:
     model, samples = whole_model(GRANITE, options), _samples()
     peak = start_memory_peak(options.device)
     settings = EngineSettings(micro_batch_size=len(samples))
-    engine = TransformersEngine(model, lambda _: with_ours(model, _SPEC), settings, alone=True)
+    with_ours(model, _SPEC)
+    engine = TransformersEngine(model, settings)
     num_tokens = sum(sample.num_supervised for sample in samples)
 
     def step() -> dict[str, torch.Tensor]:
-        scores = engine.accumulate(samples, lambda _, logprobs: -logprobs.sum() / num_tokens)
+        scores = engine.forward_backward(samples, lambda _, logprobs: -logprobs.sum() / num_tokens).scores
         loss = -torch.cat([score.logprobs for score in scores]).mean()
-        return {"loss": loss, "gradient norm": torch.tensor(engine.step(_LR))}
+        return {"loss": loss, "gradient norm": torch.tensor(engine.optim_step(_LR))}
 
     result = measure(step, options)
     result.peak_bytes = peak()

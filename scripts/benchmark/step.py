@@ -64,18 +64,18 @@ def _ours(work: _Work, options: Options) -> Result:
     settings = EngineSettings(micro_batch_size=work.micro_batch_size, recompute=work.recompute)
     model = work.build(options)
     weights = sum(x.nbytes for x in (*model.parameters(), *model.buffers()))
-    engine = TransformersEngine(model, lambda _: with_ours(model, work.spec), settings, alone=True)
+    with_ours(model, work.spec)
+    engine = TransformersEngine(model, settings)
     samples = [Sample(ids, np.arange(work.length) > 0) for ids in work.token_ids().reshape(-1, work.length)]
     num_tokens = sum(sample.num_supervised for sample in samples)
 
     def step() -> dict[str, torch.Tensor] | None:
-        scores = engine.accumulate(samples, lambda _, logprobs: -logprobs.sum() / num_tokens)
-        loss, norm = -torch.cat([score.logprobs for score in scores]).mean(), torch.tensor(engine.step(_LR))
+        scores = engine.forward_backward(samples, lambda _, logprobs: -logprobs.sum() / num_tokens).scores
+        loss, norm = -torch.cat([score.logprobs for score in scores]).mean(), torch.tensor(engine.optim_step(_LR))
         return None if work.packed else {"loss": loss, "gradient norm": norm}
 
     result = measure(step, work.few_repeats(options))
-    result.peak_bytes += sum(p.nbytes for p in model.parameters() if p.requires_grad)  # gradients, made beforehand
-    result.figures["frozen MB"] = weights / 1e6
+    result.metrics["frozen MB"] = weights / 1e6
     return result
 
 

@@ -32,14 +32,15 @@ RECIPES = [("gpt-oss-20b", {"layer_types": ["sliding_attention", "full_attention
 
 @pytest.fixture(scope="module")
 def launches():
-    with on_a_meta_gpu() as counts:
+    found = []
+    with on_a_meta_gpu(found.append):
         for name, changes in RECIPES:
             engine = meta_engine(load_recipe(name, []), num_hidden_layers=2, **changes)
             engine.sample([Request(np.arange(1000), range(128))], Decoding(2, frozenset()))
             engine.forward_backward(
                 [Sample(np.arange(4097), np.arange(4097) > 4000)], lambda _, logprobs: logprobs.sum()
             )
-    return counts.triton_launches
+    return found
 
 
 def test_the_recipes_launch_every_kernel(launches):

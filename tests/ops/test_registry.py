@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lora_bridge.adapters.self_check import compare_with_reference
-from lora_bridge.cli.diagnosis import _fast_paths
+from lora_bridge.cli.diagnosis import fast_path_checks
 from lora_bridge.ops import registry
 from lora_bridge.ops.registry import FastPath
 from tests.support.ranks import ROOT
@@ -51,7 +51,7 @@ def test_missing_triton_is_news_only_on_a_gpu(empty_registry, recwarn):
 
 def test_doctor_reports_every_fast_path_in_the_source():
     declared = sum(path.read_text().count(" = FastPath(") for path in (ROOT / "lora_bridge").rglob("*.py"))
-    report = _fast_paths(CPU)
+    report = dict(fast_path_checks(CPU))
     assert len(report) == declared
     assert report["RMS norm"]["result"] == "deferred"
     assert report["paged attention"]["result"] == "unusable"

@@ -39,9 +39,9 @@ class Counts(TorchDispatchMode):
     The host gets ones for whatever it reads. `num_keys` is how long the sequences are taken to be.
     """
 
-    def __init__(self, num_keys=2048):
+    def __init__(self, on_launch, num_keys=2048):
         super().__init__()
-        self.num_keys, self.triton_launches, self._storages = num_keys, [], set()
+        self.on_launch, self.num_keys, self._storages = on_launch, num_keys, set()
         self.launches, self.bytes = Counter(), Counter()
         self.host_waits = self.live_bytes = self.peak_bytes = 0
 
@@ -75,7 +75,7 @@ class Counts(TorchDispatchMode):
         self.bytes[name] += num_bytes
 
     def triton(self, launch):
-        self.triton_launches.append(launch)
+        self.on_launch(launch)
         operands = dict(zip(launch.kernel.arg_names, launch.args, strict=False))
         caches = [operands.pop(name) for name in list(operands) if name.endswith(("_SMD", "_SMV"))]
         num_bytes = sum(_size(x) for x in {id(x): x for x in operands.values() if torch.is_tensor(x)}.values())
@@ -103,9 +103,9 @@ def _size(tensor):
 
 
 @contextmanager
-def on_a_meta_gpu(free_bytes=80e9):
+def on_a_meta_gpu(on_launch=lambda launch: None):
     """Makes the meta device take every branch that a GPU takes when all its self-checks pass. Yields the counts."""
-    counts = Counts()
+    counts = Counts(on_launch)
 
     class RmsNorm(torch.autograd.Function):
         """One operator, as on CUDA. On the meta device torch spells it out."""
@@ -133,7 +133,7 @@ def on_a_meta_gpu(free_bytes=80e9):
         patch.setattr(F, "rms_norm", lambda x, *_: RmsNorm.apply(x))
         patch.setattr(frozen, "_seconds", run_and_prefer_unpacking)
         patch.setattr(frozen, "_fastest", {})
-        patch.setattr(sampler, "free_bytes", lambda device: free_bytes - counts.live_bytes)
+        patch.setattr(sampler, "free_bytes", lambda device: 80e9 - counts.live_bytes)
         patch.setattr(sampler, "_return_memory", lambda device: None)
         patch.setattr(TransformersEngine, "_check_against_stock_forward", lambda engine: None)
         patch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda parameter: None)

@@ -6,28 +6,15 @@ import numpy as np
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from lora_bridge import LoraSpec, inject
-from lora_bridge.data.sample import Sample
-from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.loading import output_head, prepare_model
-from lora_bridge.engines.protocol import EngineSettings
 from lora_bridge.models.huggingface.mxfp4 import pack_experts
-from lora_bridge.sampling.protocol import Request
+from lora_bridge.sampling.protocol import Request, as_sample
 from lora_bridge.sampling.sampler import LocalSampler
-from tests.tiny_models import VOCABULARY, randomise_b, tiny_model
+from tests.engines.tiny_engines import full_logits
+from tests.tiny_models import VOCABULARY
 
-SPEC = LoraSpec(rank=3, alpha=6)
 # A tenth of the vocabulary, so that a random model's rows end at many different times.
 STOP_TOKENS = frozenset(range(0, VOCABULARY, 10))
-
-
-def adapted(model, spec=SPEC):
-    randomise_b(inject(model, spec))
-    return model
-
-
-def tiny_engine(family, spec=SPEC, **settings):
-    return TransformersEngine(adapted(tiny_model(family), spec), EngineSettings(**settings))
 
 
 def packed(model):
@@ -77,14 +64,6 @@ def requests_of(lengths=(1, 4, 5, 6, 15), group_sizes=(3, 1, 4, 2, 3), start=())
 
 
 def as_samples(requests, groups):
-    samples = []
-    for request, group in zip(requests, groups, strict=True):
-        for completion in group:
-            token_ids = np.concatenate([request.token_ids, completion.token_ids])
-            samples.append(Sample(token_ids, np.arange(len(token_ids)) >= len(request.token_ids), completion.routes))
-    return samples
-
-
-def full_logits(model, sample):
-    """The logits behind each supervised token, from the model's own uncached forward."""
-    return model(input_ids=torch.from_numpy(sample.token_ids)[None]).logits[0, :-1][sample.supervised[1:]]
+    return [
+        as_sample(r.token_ids, completion) for r, group in zip(requests, groups, strict=True) for completion in group
+    ]

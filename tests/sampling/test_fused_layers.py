@@ -6,7 +6,8 @@ import torch
 from lora_bridge import LoraSpec
 from lora_bridge.models.huggingface import decode_layers
 from lora_bridge.sampling.protocol import Decoding
-from tests.sampling.policies import STOP_TOKENS, adapted, assert_sampled_from, requests_of, sampler_of
+from tests.engines.tiny_engines import adapted
+from tests.sampling.policies import STOP_TOKENS, assert_sampled_from, requests_of, sampler_of
 from tests.tiny_models import DENSE_FAMILIES, MOE_FAMILIES, tiny_model
 
 

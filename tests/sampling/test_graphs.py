@@ -13,8 +13,9 @@ from lora_bridge.sampling import sampler as sampler_module
 from lora_bridge.sampling.protocol import Decoding
 from lora_bridge.sampling.runner import DecodeRunner
 from tests.devices import needs_gpu
+from tests.engines.tiny_engines import adapted
 from tests.ops.interpreter import INTERPRETER
-from tests.sampling.policies import adapted, assert_sampled_from, flat, packed, requests_of, sampler_of, tokens_of
+from tests.sampling.policies import assert_sampled_from, flat, packed, requests_of, sampler_of, tokens_of
 from tests.sampling.recording import record, record_in_place_of_graphs
 from tests.tiny_models import VOCABULARY, randomise_b, tiny_model
 
@@ -150,7 +151,7 @@ def check_the_tuned_path(device):
             record_in_place_of_graphs(patch)
         sampler = sampler_of(model, batch_size=2)
         assert_same(sample_with_an_update(sampler, model, requests, decoding, update_after=2), expected)
-        assert sampler._graphs.enabled
+        assert sampler.uses_graphs
         assert sampler._policy._can_fuse
 
 

@@ -12,7 +12,8 @@ from lora_bridge.engines.protocol import EngineSettings
 from lora_bridge.models import routing
 from lora_bridge.models.huggingface.routing import find_routers
 from lora_bridge.sampling.protocol import Decoding
-from tests.sampling.policies import STOP_TOKENS, adapted, as_samples, packed, requests_of, tiny_engine
+from tests.engines.tiny_engines import adapted, tiny_engine
+from tests.sampling.policies import STOP_TOKENS, as_samples, packed, requests_of
 from tests.tiny_models import MOE_FAMILIES, plain_logprobs, relative_error, tiny_model
 
 WITH_ROUTER = LoraSpec(rank=3, alpha=6, targets=["all-linear", "router"])

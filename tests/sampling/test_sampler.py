@@ -11,16 +11,8 @@ from lora_bridge import progress
 from lora_bridge.sampling import prefill
 from lora_bridge.sampling.draw import draw_tokens
 from lora_bridge.sampling.protocol import Decoding, Request
-from tests.sampling.policies import (
-    STOP_TOKENS,
-    adapted,
-    as_samples,
-    assert_sampled_from,
-    flat,
-    full_logits,
-    requests_of,
-    sampler_of,
-)
+from tests.engines.tiny_engines import adapted, full_logits
+from tests.sampling.policies import STOP_TOKENS, as_samples, assert_sampled_from, flat, requests_of, sampler_of
 from tests.tiny_models import tiny_model
 
 DECODING = Decoding(max_new_tokens=14, stop_token_ids=STOP_TOKENS, temperature=0.8)

@@ -13,7 +13,8 @@ from lora_bridge.sampling.cache import PAGE_SIZE, CachedLayer, Demand, PagedCach
 from lora_bridge.sampling.protocol import Decoding, Request
 from lora_bridge.sampling.runner import DecodeRunner
 from lora_bridge.sampling.scheduler import Scheduler, Sequence
-from tests.sampling.policies import adapted, assert_sampled_from, flat, requests_of, sampler_of, tokens_of
+from tests.engines.tiny_engines import adapted
+from tests.sampling.policies import assert_sampled_from, flat, requests_of, sampler_of, tokens_of
 from tests.tiny_models import VOCABULARY, tiny_model
 
 DECODING = Decoding(50, frozenset(range(0, VOCABULARY, 30)), record_routes=True)
