@@ -7,8 +7,9 @@ Shapes: B sequences; N query heads; M key heads; D head size; V value head size;
 K keys.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from lora_bridge.adapters.self_check import compare_with_reference
 from lora_bridge.ops.registry import FastPath
 
 # The plain version copies the keys that it reads. It takes this many values at a time, which stay in a CPU's cache.
-_GATHERED_ELEMENTS = {"cpu": 2**19, "other": 2**26}
+_GATHERED_ELEMENTS = {"cpu": 2**17, "other": 2**26}
 
 
 class LayerCache(NamedTuple):
@@ -30,34 +31,48 @@ class LayerCache(NamedTuple):
 
 @dataclass(frozen=True)
 class PageTable:
-    """Where a batch's keys are, for all the layers with one `window`. No sequence has more than `most_keys`."""
+    """Where a batch's keys are, for all the layers with one `window`. `most_keys` bounds each sequence, on the host."""
 
     table_BP: Tensor
     first_B: Tensor
     end_B: Tensor
     page_size: int
     window: int | None
-    most_keys: int
+    most_keys: Sequence[int]
+    _chunks: dict[int, list] = field(default_factory=dict, init=False)
 
     @property
     def most_visible(self) -> int:
-        return min(self.most_keys, self.window or self.most_keys)
+        return min(max(self.most_keys), self.window or sys.maxsize)
 
     @cached_property
     def last_slots_B(self) -> Tensor:
-        return self._slots(self.end_B[:, None] - 1)[:, 0]
+        return self._slots(slice(None), self.end_B[:, None] - 1)[:, 0]
 
-    @cached_property
-    def visible(self) -> tuple[Tensor, Tensor]:
-        """The [B, K] slots of each sequence's last keys, and which of them exist.
+    def chunks(self, max_keys: int) -> list[tuple[slice, Tensor, Tensor]]:
+        """Cuts the batch into chunks of about `max_keys` keys, so that short sequences are not padded to long ones.
 
-        The others repeat the first key, since a slot that was never written may hold a NaN, which no mask would remove.
+        Each has its rows, the [rows, K] slots of their last keys, and a mask that is -inf where no such key exists.
+        There the slot is that of the first key, since one that was never written may hold a NaN, which no mask removes.
         """
-        tokens_BK = self.end_B[:, None] + torch.arange(-self.most_visible, 0, device=self.end_B.device)
-        return self._slots(tokens_BK.maximum(self.first_B[:, None])), tokens_BK >= self.first_B[:, None]
+        if max_keys not in self._chunks:
+            self._chunks[max_keys] = list(self._cut(max_keys))
+        return self._chunks[max_keys]
 
-    def _slots(self, tokens_BK: Tensor) -> Tensor:
-        pages_BK = self.table_BP.gather(1, tokens_BK // self.page_size).long()
+    def _cut(self, max_keys: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        widths = [min(count, self.window or count) for count in self.most_keys]
+        start = 0
+        for end in range(1, len(widths) + 1):
+            if end == len(widths) or (end + 1 - start) * max(widths[start : end + 1]) > max_keys:
+                rows, width = slice(start, end), max(widths[start:end])
+                tokens = self.end_B[rows, None] + torch.arange(-width, 0, device=self.end_B.device)
+                first = self.first_B[rows, None]
+                mask = torch.zeros_like(tokens, dtype=torch.float32).masked_fill_(tokens < first, -torch.inf)
+                yield rows, self._slots(rows, tokens.maximum(first)), mask[:, None, None]
+                start = end
+
+    def _slots(self, rows: slice, tokens_BK: Tensor) -> Tensor:
+        pages_BK = self.table_BP[rows].gather(1, tokens_BK // self.page_size).long()
         return pages_BK * self.page_size + tokens_BK % self.page_size
 
 
@@ -82,25 +97,20 @@ def plain_attend(
     query_BND: Tensor, cache: LayerCache, pages: PageTable, scale: float, sinks_N: Tensor | None
 ) -> Tensor:
     """Computes in fp32, as the trainer's fused attention does: bf16 rounds whole units off a large score."""
-    slots_BK, exists_BK = pages.visible
-    num_key_heads = cache.key_SMD.shape[1]
     dtype = torch.promote_types(query_BND.dtype, torch.float32)
-    limit = _GATHERED_ELEMENTS["cpu" if query_BND.is_cpu else "other"]
-    at_once = max(1, limit // (slots_BK.shape[1] * cache.key_SMD.stride(0)))
+    query_BMUD = query_BND.to(dtype).unflatten(1, (cache.key_SMD.shape[1], -1))
+    max_keys = _GATHERED_ELEMENTS["cpu" if query_BND.is_cpu else "other"] // cache.key_SMD.stride(0)
     outputs = []
-    for query, slots, exists in zip(*(x.split(at_once) for x in (query_BND, slots_BK, exists_BK)), strict=True):
-        query_BMUD = query.to(dtype).unflatten(1, (num_key_heads, -1))
-        key_BMKD, value_BMKV = (
-            x.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2).to(dtype) for x in cache
+    for rows, slots, mask in pages.chunks(max_keys):
+        query = query_BMUD[rows]
+        key, value = (
+            F.embedding(slots, x.flatten(1)).view(*slots.shape, *x.shape[1:]).transpose(1, 2).to(dtype) for x in cache
         )
         if sinks_N is None:
-            output = F.scaled_dot_product_attention(
-                query_BMUD, key_BMKD, value_BMKV, exists[:, None, None], scale=scale
-            )
+            output = F.scaled_dot_product_attention(query, key, value, mask.to(dtype), scale=scale)
         else:
-            scores = (query_BMUD @ key_BMKD.mT * scale).masked_fill_(~exists[:, None, None], -torch.inf)
-            sinks = sinks_N.to(dtype).view(num_key_heads, -1, 1).expand(len(query), -1, -1, -1)
-            output = torch.cat([scores, sinks], dim=3).softmax(3)[..., :-1] @ value_BMKV
+            sinks = sinks_N.to(dtype).view(*query.shape[1:3], 1).expand(len(query), -1, -1, -1)
+            output = torch.cat([query @ key.mT * scale + mask, sinks], dim=3).softmax(3)[..., :-1] @ value
         outputs.append(output.flatten(1, 2))
     return torch.cat(outputs).to(query_BND.dtype)
 
@@ -135,7 +145,7 @@ def _example_pages(device: torch.device, window: int | None) -> PageTable:
     """Two sequences in 20 shuffled pages of 16: a very short one, and one long enough to be split."""
     table_BP = (torch.arange(40, dtype=torch.int32, device=device) * 7 % 20).view(2, 20).roll(1, dims=1)
     first_B, end_B = torch.tensor([[14, 3], [17, 300]], device=device)
-    return PageTable(table_BP, first_B, end_B, 16, window, 300)
+    return PageTable(table_BP, first_B, end_B, 16, window, [3, 300])
 
 
 def _check_attention(

@@ -76,5 +76,5 @@ class Policy:
             noise = (torch.randn(5 * PAGE_SIZE, *shape, generator=generator, device="cpu") for shape in shapes)
             caches[layer.attention.index] = LayerCache(*(x.to(self.device, layer.dtype) for x in noise))
             window = layer.attention.window
-            tables[window] = PageTable(rows.int()[:, None], rows * 0, rows * 0 + 3, PAGE_SIZE, window, 3)
+            tables[window] = PageTable(rows.int()[:, None], rows * 0, rows * 0 + 3, PAGE_SIZE, window, [3] * 5)
         self.forward(rows * 7 + 3, rows * 13 + 11, PagedAttention(caches, tables))

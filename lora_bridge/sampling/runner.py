@@ -66,8 +66,7 @@ class DecodeRunner:
         num_steps = min(self._num_steps, max(sequence.num_left for sequence in batch))
         if step is None:
             # With no graph to fit, the step gets exactly these rows, and looks no further than their keys go.
-            longest = max(len(sequence.request.token_ids) + len(sequence.token_ids) for sequence in batch)
-            step = partial(self._step, len(batch), longest + num_steps - 1)
+            step = partial(self._step, [len(s.request.token_ids) + len(s.token_ids) + num_steps - 1 for s in batch])
         records = self._run(step, batch, num_steps)
         for sequence, own in zip(batch, records.swapaxes(0, 1), strict=True):
             own = own[own[:, _NUM_LEFT] != 0]
@@ -78,8 +77,9 @@ class DecodeRunner:
             assert sequence.allocation is not None
             sequence.allocation.end += len(own)
 
-    def _step(self, num_rows: int, most_keys: int) -> None:
-        """Computes one token for the first `num_rows` slots, records it, and makes it the next step's input."""
+    def _step(self, most_keys: list[int]) -> None:
+        """Computes one token for each slot that `most_keys` bounds, records it, and makes it the next step's input."""
+        num_rows = len(most_keys)
         tokens_B, first_B, end_B, left_B = self._state_4S[:, :num_rows]
         tables = {
             window: PageTable(table[:num_rows], first_B, end_B, PAGE_SIZE, window, most_keys)
@@ -134,7 +134,7 @@ class DecodeRunner:
         """Returns the smallest graph that holds the batch, capturing it on first use. None if capture fails."""
         num_rows = min(self._num_slots, max(_SMALLEST_GRAPH, 1 << (len(batch) - 1).bit_length()))
         if num_rows not in self._replays:
-            step = partial(self._step, num_rows, self._cache.longest)
+            step = partial(self._step, [self._cache.longest] * num_rows)
             self._upload([])  # so that warming up writes to no sequence's pages
             kind = (num_rows, self._decoding.temperature == 0, self._decoding.record_routes)
             replay = self._graphs.capture(step, kind, partial(self._verify, batch, step))

@@ -49,7 +49,7 @@ def paged_sequences(draw, lengths, key_shape, value_shape, window):
             stored[slots[-1]] = draw(len(slots[-1]), *stored.shape[1:])
     first_B = torch.tensor(firsts, device=draw.device)
     end_B = first_B + torch.tensor(lengths, device=draw.device)
-    return cache, paged.PageTable(table.int().to(draw.device), first_B, end_B, 16, window, max(lengths)), slots
+    return cache, paged.PageTable(table.int().to(draw.device), first_B, end_B, 16, window, lengths), slots
 
 
 def check_attention(attend, device, dtype):
