@@ -35,10 +35,12 @@ def cpu_runtime_enabled() -> bool:
     return _enabled
 
 
-def enable_cpu_runtime() -> None:
+def enable_cpu_runtime(*, on_gpu: bool = False) -> None:
     """Makes Megatron and TE run on CPU for the rest of this process. Call it before either is imported.
 
     It uses the first `transformer_engine` on `sys.path`, or else the copy from `lora_bridge.rehearsal.install`.
+    With `on_gpu`, torch still replaces TE's kernels, but the packages' uses of CUDA stay as they are. That tries the
+    Megatron engine on a GPU where TE is not installed.
     """
     global _enabled
     if _enabled:
@@ -49,7 +51,7 @@ def enable_cpu_runtime() -> None:
     from lora_bridge.cpu_runtime import extension, import_hook
 
     sys.modules.update(extension.stand_in_modules())
-    import_hook.install()
+    import_hook.install(on_gpu)
     # With this variable TE loads no shared library. The submodule is named because the package swallows ImportError.
     with mock.patch.dict(os.environ, NVTE_PROJECT_BUILDING="1"):
         importlib.import_module("transformer_engine.pytorch")

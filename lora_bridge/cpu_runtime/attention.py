@@ -144,7 +144,7 @@ def _attend_to_sequences(
 
     outputs = []
     for (start, end), (real, padded) in zip(pairwise(bounds), lengths, strict=True):
-        held = [zigzag_positions(padded, cp_size, rank) for rank in range(cp_size)]
+        held = [zigzag_positions(padded, cp_size, rank).to(q_TBHD.device) for rank in range(cp_size)]
         query_Q1, key_K = held[cp_rank][:, None], torch.cat(held)
         visible_QK = (query_Q1 - key_K <= window[0]) & (key_K - query_Q1 <= window[1])
         visible_QK &= (key_K < real) & (query_Q1 < real)

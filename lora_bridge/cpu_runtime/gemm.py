@@ -46,7 +46,7 @@ def generic_gemm(
     result = alpha * _matmul(a, transpose_a, b, transpose_b)
     if out is None:
         shape = result.shape if transpose_b else (*b.shape[:-1], result.shape[-1])
-        out = torch.empty(shape, dtype=a.dtype if output_dtype is None else torch_dtype(output_dtype))
+        out = a.new_empty(shape, dtype=a.dtype if output_dtype is None else torch_dtype(output_dtype))
     if bias is not None and not grad:
         result += bias.data
     if accumulate:
@@ -110,5 +110,5 @@ def _matmul(a: Tensor, transpose_a: bool, b: Tensor, transpose_b: bool) -> Tenso
     if a.dtype != b.dtype:
         raise RuntimeError(f"A GEMM was given operands of different dtypes: {a.dtype} and {b.dtype}.")
     a, b = _as_matrix(a).float(), _as_matrix(b).float()
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(a.device.type, enabled=False):
         return (b.T if transpose_b else b) @ (a.T if transpose_a else a)

@@ -10,7 +10,7 @@ from typing import Any
 
 from lora_bridge.cpu_runtime import bytecode_cache, collectives, device, retarget
 from lora_bridge.cpu_runtime.missing import refuse_other_names
-from lora_bridge.cpu_runtime.replacements import AFTER_IMPORT
+from lora_bridge.cpu_runtime.replacements import FOR_THE_CPU, FOR_THE_KERNELS
 
 _RETARGETED = ("megatron", "transformer_engine")
 
@@ -25,8 +25,8 @@ _LOADED_EMPTY = (
 )
 
 
-def install() -> None:
-    sys.meta_path.insert(0, _Finder())
+def install(on_gpu: bool) -> None:
+    sys.meta_path.insert(0, _Finder(_KernelReplacingLoader if on_gpu else _RetargetingLoader))
 
 
 def _eager(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:
@@ -44,6 +44,9 @@ def _within(name: str, packages: Sequence[str]) -> bool:
 
 
 class _Finder(MetaPathFinder):
+    def __init__(self, loader: type[SourceFileLoader]) -> None:
+        self._loader = loader
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if not _within(name, _RETARGETED):
             return None
@@ -53,7 +56,7 @@ class _Finder(MetaPathFinder):
             return ModuleSpec(name, _EmptyLoader(), is_package=True)
         spec = self._find_elsewhere(name, path)
         if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _RetargetingLoader(name, spec.loader.path)
+            spec.loader = self._loader(name, spec.loader.path)
         return spec
 
     def _find_elsewhere(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
@@ -69,8 +72,17 @@ class _EmptyLoader(Loader):
         refuse_other_names(module)
 
 
-class _RetargetingLoader(SourceFileLoader):
-    """Loads a module with its source rewritten for the CPU, then applies its entry in `AFTER_IMPORT`, if any."""
+class _KernelReplacingLoader(SourceFileLoader):
+    """Loads a module as it is, then applies its entry in `FOR_THE_KERNELS`, if any."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        if replace := FOR_THE_KERNELS.get(module.__name__):
+            replace(module)
+
+
+class _RetargetingLoader(_KernelReplacingLoader):
+    """Loads a module with its source rewritten for the CPU, then also applies its entry in `FOR_THE_CPU`, if any."""
 
     def get_code(self, fullname: str) -> CodeType | None:
         source = self.get_data(self.path)
@@ -90,5 +102,5 @@ class _RetargetingLoader(SourceFileLoader):
                 gc.enable()
         if module.__name__ in _FREEZE_GC_AFTER:
             gc.freeze()
-        if replace := AFTER_IMPORT.get(module.__name__):
+        if replace := FOR_THE_CPU.get(module.__name__):
             replace(module)

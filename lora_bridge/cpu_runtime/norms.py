@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lora_bridge.cpu_runtime.enums import torch_dtype
@@ -82,6 +81,6 @@ def _output(y_TH: Tensor, x: Tensor, out: Tensor | None, quantizer: Any, output_
     if quantizer is not None:
         refuse("a norm with quantized output")
     if out is None:
-        out = torch.empty(x.shape, dtype=torch_dtype(output_dtype))
+        out = x.new_empty(x.shape, dtype=torch_dtype(output_dtype))
     out.data.copy_(y_TH.view(out.shape))
     return out

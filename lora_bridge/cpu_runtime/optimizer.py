@@ -11,7 +11,7 @@ def l2_norm(
 ) -> tuple[Tensor, Tensor]:
     """Returns the norm of all the tensors together, and each one's own if asked."""
     norms = torch.stack([torch.linalg.vector_norm(tensor.data, dtype=torch.float64) for tensor in tensor_lists[0]])
-    return norms.norm().float().reshape(1), norms.float() if per_tensor else torch.empty(0)
+    return norms.norm().float().reshape(1), norms.float() if per_tensor else norms.new_empty(0)
 
 
 def scale(chunk_size: int, skip_flag: Tensor, tensor_lists: list[list[Tensor]], factor: float | Tensor) -> None:

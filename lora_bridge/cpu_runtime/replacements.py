@@ -1,6 +1,7 @@
 """Replaces the few functions of Megatron and TE that rewriting their source cannot make work on the CPU.
 
-`AFTER_IMPORT` maps a module's name to the function that patches it once it has loaded.
+Each table maps a module's name to the function that patches it once it has loaded. `FOR_THE_KERNELS` is what running
+without TE's compiled code needs on any device.
 """
 
 import contextlib
@@ -79,12 +80,14 @@ def _replace_attention(module: Any) -> None:
     module.DotProductAttention.forward = attention.forward_like(module.DotProductAttention.forward)
 
 
-AFTER_IMPORT: dict[str, Callable[[Any], None]] = {
+FOR_THE_CPU: dict[str, Callable[[Any], None]] = {
     "megatron.core.parallel_state": _reuse_groups,
     "megatron.core.tensor_parallel.random": _use_device_generator,
     "megatron.core.transformer.moe.moe_utils": _convert_split_sizes,
+    "transformer_engine.pytorch.distributed": _use_device_generator,
+}
+FOR_THE_KERNELS: dict[str, Callable[[Any], None]] = {
     "transformer_engine.common": _skip_shared_library,
     "transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention": _replace_attention,
     "transformer_engine.pytorch.cross_entropy": _give_cross_entropy_a_signature,
-    "transformer_engine.pytorch.distributed": _use_device_generator,
 }

@@ -50,7 +50,7 @@ def _angles(
         batch_first = qkv_format.name == "NVTE_BSHD"
         positions_SB = zigzag_positions(x.shape[int(batch_first)] * cp_size, cp_size, cp_rank)[:, None]
         if start_positions is not None:
-            positions_SB = positions_SB + start_positions
+            positions_SB = positions_SB + start_positions.cpu()
         positions = positions_SB.T if batch_first else positions_SB
     return freqs[:, 0][positions]
 
