@@ -21,7 +21,7 @@ import psutil
 from scripts.gpu_report.report import ROOT, Report
 
 # Each stage, with the seconds that it may take on a GPU. Time that a stage does not need passes on to the next.
-_STAGES = {"kernels": 50, "decode": 90, "grpo": 220, "sft": 70, "tests": 100, "megatron": 60}
+_STAGES = {"kernels": 70, "decode": 90, "grpo": 200, "sft": 60, "tests": 100, "megatron": 70}
 _SHOWN_LINES = 15
 
 

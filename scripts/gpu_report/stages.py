@@ -1,5 +1,6 @@
 """The report's stages: `python -m scripts.gpu_report.stages STAGE FOLDER SCRATCH`. One that fails raises."""
 
+import re
 import statistics
 import subprocess
 import sys
@@ -58,7 +59,7 @@ def decode(subject: Subject, report: Report) -> None:
 
         def timed(runner: DecodeRunner, batch: list, rates: list[float] = rates, profiles: bool = wants_graphs) -> None:
             before, start = sum(len(sequence.token_ids) for sequence in batch), time.perf_counter()
-            if profiles and not batch[0].num_left > subject.size(16, 1):  # the last steps, which are not timed
+            if profiles and batch[0].num_left <= subject.size(16, 1):  # the last steps, which are not timed
                 _report_costliest(lambda: run_steps(runner, batch), subject, report)
                 return
             run_steps(runner, batch)
@@ -121,8 +122,8 @@ def tests(subject: Subject, report: Report) -> None:
         assert pytest.stdout is not None
         for line in pytest.stdout:
             print(line, end="")
-            if line.startswith(("FAILED", "ERROR")) or (line.startswith("=") and " in " in line):
-                report.write(pytest=line.strip("= \n"))
+            if re.search(r"^(FAILED|ERROR) |%\]$|^=+ .* in [\d.]+s", line):
+                report.write(pytest=" ".join(line.strip("= \n").split()))
     if pytest.returncode:
         raise SystemExit("Some GPU tests failed.")
 

@@ -8,8 +8,9 @@ from lora_bridge.distributed import ALONE, World
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.packing import pack_samples
 from lora_bridge.engines.protocol import EngineSettings
-from lora_bridge.models.huggingface import activation, attention, dispatch
+from lora_bridge.models.huggingface import activation, attention
 from lora_bridge.models.huggingface.norms import use_fused_norms
+from lora_bridge.ops import dispatch
 from tests.devices import DEVICES
 from tests.engines.tiny_engines import adapted, gradients
 from tests.support.ranks import Ranks
