@@ -52,14 +52,17 @@ def absolute(path: str, folder: Path | None = None) -> str:
 
 
 def resolve_input(text: str, folder: Path | None) -> str:
-    """Makes `text` an absolute path if it names something in `folder` or the working directory.
+    """Makes `text` absolute if it names, or as a glob matches, something in `folder` or the working directory.
 
     Text that starts with `~`, `./` or `../` is always a path. Anything else stays as it is, since it may be a Hub name.
     """
     if not text.strip() or "\0" in text or re.match(r"generated:|\w+://", text):
         return text
-    bases = filter(None, (folder, Path.cwd()))
+    bases = [base for base in (folder, Path.cwd()) if base]
     found = [absolute(text, base) for base in bases if os.path.exists(base / os.path.expanduser(text))]
+    if not found and glob.escape(text) != text:
+        matching = [base for base in bases if any(glob.iglob(text, root_dir=base, recursive=True))]
+        found = [os.path.normpath(os.path.join(glob.escape(os.path.realpath(base)), text)) for base in matching]
     if len(set(map(os.path.realpath, found))) > 1:
         raise UserError(f"{text!r} could be {found[0]} or {found[1]}. Write the one that you mean in full.")
     if found:

@@ -2,12 +2,26 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from lora_bridge.spec import Backend, ExpertMode, LoraSpec
 
 LossForm = Literal["grpo", "dapo", "dr_grpo", "gspo"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+# These limits are far above any real run. They turn a slip of the keyboard into an error, in place of a hang.
+_MAX_SAMPLES_PER_STEP = 10_000_000
+_Rank = Annotated[int, Field(gt=0, le=65_536)]
+_Count = Annotated[int, Field(gt=0, le=1_000_000)]
 
 
 class Section(BaseModel):
@@ -25,13 +39,13 @@ class ModelSection(Section):
 
 
 class LoraSection(Section):
-    rank: PositiveInt = 32
+    rank: _Rank = 32
     alpha: PositiveFloat = 32.0
     dropout: Fraction = 0.0
     targets: Annotated[list[str], Field(min_length=1)] = ["all-linear"]
     exclude: list[str] = []
     experts: ExpertMode = "per_expert"
-    expert_rank: PositiveInt | Literal["top_k"] | None = None
+    expert_rank: _Rank | Literal["top_k"] | None = None
     rslora: bool = False
     b_lr_ratio: PositiveFloat = 1.0
     backend: Backend = "auto"
@@ -60,11 +74,12 @@ class DataSection(Section):
     max_length: PositiveInt = 2048
     too_long: Literal["skip", "truncate", "error"] = "skip"
     shuffle: bool = True
+    allow_change: bool = False
 
 
 class TrainSection(Section):
-    steps: PositiveInt = 100
-    batch_size: PositiveInt = 32
+    steps: Annotated[int, Field(gt=0, le=10_000_000_000)] = 100
+    batch_size: _Count = 32
     micro_batch_size: PositiveInt = 1
     lr: NonNegativeFloat = 1e-4
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -108,8 +123,8 @@ class GrpoSection(Section):
     clip_low: Annotated[float, Field(gt=0, le=1)] | None = None
     clip_high: PositiveFloat | None = None
     kl_coef: NonNegativeFloat = 0.0
-    updates_per_rollout: PositiveInt = 1
-    mini_batches: PositiveInt | None = None
+    updates_per_rollout: _Count = 1
+    mini_batches: _Count | None = None
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
     mask_truncated: bool = False
     routing_replay: bool = False
@@ -123,11 +138,11 @@ class GrpoSection(Section):
 class RolloutSection(Section):
     backend: Literal["local", "vllm", "sglang"] = "local"
     url: str | None = None
-    max_new_tokens: PositiveInt = 1024
+    max_new_tokens: Annotated[int, Field(gt=0, le=10_000_000)] = 1024
     temperature: PositiveFloat = 1.0
     batch_size: PositiveInt = 256
     cuda_graphs: bool = True
-    timeout: PositiveFloat = 1200.0
+    timeout: Annotated[float, Field(gt=0, le=1_000_000_000)] = 1200.0
     retries: NonNegativeInt = 3
     adapter_dir: str | None = None
 
@@ -153,6 +168,16 @@ class Recipe(Section):
     grpo: GrpoSection = GrpoSection()
     rollout: RolloutSection = RolloutSection()
     log: LogSection = LogSection()
+
+    @model_validator(mode="after")
+    def _check_rollout_size(self) -> "Recipe":
+        count = self.train.batch_size * self.grpo.group_size
+        if self.task == "grpo" and count > _MAX_SAMPLES_PER_STEP:
+            raise ValueError(
+                f"train.batch_size times grpo.group_size is {count:,} completions a step, "
+                f"and the limit is {_MAX_SAMPLES_PER_STEP:,}. Lower one of them."
+            )
+        return self
 
     def lora_spec(self) -> LoraSpec:
         """Returns the `lora` section as the `LoraSpec` that `inject` takes, seeded with `train.seed`."""

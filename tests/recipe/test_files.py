@@ -1,3 +1,4 @@
+import glob
 import gzip
 import re
 from pathlib import Path
@@ -219,3 +220,9 @@ def test_a_callers_default_yields_to_files_and_overrides(write):
     defaults = {"data.path": "generated:mixed", "lora.rank": 1, "train.steps": 1}
     recipe = load_recipe(file, ["train.steps=7"], defaults=defaults)
     assert (recipe.data.path, recipe.lora.rank, recipe.train.steps) == ("generated:mixed", 4, 7)
+
+
+def test_a_glob_is_looked_for_beside_the_recipe(write):
+    shard = write(name="set [1]/data/a.jsonl")
+    recipe = load_recipe(write("data: {path: data/*.jsonl}", "set [1]/recipe.yaml", base="model: {path: m}\n"))
+    assert glob.glob(recipe.data.path) == [str(shard)]
