@@ -65,7 +65,11 @@ def test_spare_rows_and_activation_in_blocks_change_nothing(family, monkeypatch)
         expected_logprobs, expected = plain_run(family, samples)
     monkeypatch.setattr(dispatch, "matmul_dtype", lambda *_: torch.bfloat16)  # spare rows, though it runs in fp32
     monkeypatch.setattr(activation, "_BLOCK_ELEMENTS", 1000)
-    assert dispatch.Dispatch.of(torch.tensor([[0, 2]] * 5), 3, torch.float32).groups.counts == [8, 0, 8]
+    assert dispatch.Dispatch.of(torch.tensor([[0, 2]] * 5), torch.ones(5, 2), 3, torch.float32).groups.counts == [
+        8,
+        0,
+        8,
+    ]
     logprobs, ours = run(make_engine(family, micro_batch_size=4), samples)
     assert relative_error(logprobs, expected_logprobs) < 1e-6
     assert worst_error(ours, expected) < 1e-4

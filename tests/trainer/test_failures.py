@@ -19,7 +19,7 @@ from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.errors import UserError
 from lora_bridge.tasks.sft.task import SftTask
 from lora_bridge.trainer import signals
-from tests.launch import ROOT
+from tests.support.ranks import ROOT
 from tests.trainer.runs import Run, assert_identical
 
 

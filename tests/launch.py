@@ -1,3 +1,0 @@
-from tests.support.ranks import ROOT
-
-__all__ = ["ROOT"]
