@@ -1,8 +1,10 @@
-"""Defines the raw row that every reader yields, its errors, and the limits on its size."""
+"""Defines the raw row that every reader yields, its errors and warnings, and the limits on its size."""
 
 import re
+from functools import cache
 from typing import Any, NamedTuple
 
+from lora_bridge.console import log
 from lora_bridge.errors import UserError
 
 MAX_ROW_CHARS = 16_000_000
@@ -23,6 +25,12 @@ class RowError(UserError):
     def at(self, where: str) -> UserError:
         """Returns the error with the row's location, such as "train.jsonl, line 7", in front."""
         return UserError(f"{where}: {self}")
+
+
+@cache
+def warn_once(text: str) -> None:
+    """Prints a warning unless it has been printed already, since a source is read more than once at start-up."""
+    log(f"warning: {text}")
 
 
 def too_large() -> RowError:

@@ -1,24 +1,29 @@
-"""Finds where a recipe's rows come from: a file, generated data, or a folder or Hub name that `datasets` loads.
+"""Finds where a recipe's rows come from: files, generated data, or a data set that the `datasets` library loads.
 
 Every source yields its `rows`, and has a `content_hash` that goes into the cache's key.
 """
 
+import glob
 import hashlib
+import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from lora_bridge.data.files import DATA_SUFFIXES, read_file, without_nulls
+from lora_bridge.data.files import DATA_SUFFIXES, lone_json_value, read_file, without_nulls
+from lora_bridge.data.folders import data_files, files_by_split, list_files, needs_datasets_library
 from lora_bridge.data.generated import PREFIX, generated_rows
-from lora_bridge.data.rows import Row
+from lora_bridge.data.rows import Row, warn_once
 from lora_bridge.data.table_rows import HeaderTest
 from lora_bridge.errors import UserError, did_you_mean
 from lora_bridge.recipe.schema import DataSection
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_MAX_NAMED_FILES = 20
 
 
 @dataclass
@@ -42,6 +47,68 @@ class FileSource:
 
 
 @dataclass
+class FilesSource:
+    """Reads the files of a folder's split or of a glob in turn, each as it would be read alone.
+
+    `parts` has the files of each term of a split such as "train[:100]+test". `left_out` are the files that the run
+    does not use, which a warning names.
+    """
+
+    name: str
+    parts: Sequence[tuple[str, Sequence[Path]]]
+    left_out: Sequence[Path]
+    has_splits: bool
+
+    def __str__(self) -> str:
+        return f"{self.name} ({'+'.join(term for term, _ in self.parts)})" if self.has_splits else self.name
+
+    def content_hash(self) -> str:
+        hashes = [(term, [FileSource(path).content_hash() for path in files]) for term, files in self.parts]
+        return hashlib.sha256(repr(hashes).encode()).hexdigest()
+
+    def rows(self, is_header: HeaderTest) -> Iterator[Row]:
+        used = {path for _, files in self.parts for path in files}
+        without_rows = {path for path in used if _holds_no_row(path, is_header)}
+        if without_rows == used:  # Reading them gives the error that says what a row needs.
+            without_rows = set()
+        self._name_left_out(sorted({*self.left_out, *without_rows}))
+        for term, files in self.parts:
+            yield from self._part_rows(term, [path for path in files if path not in without_rows], is_header)
+
+    def _name_left_out(self, files: Sequence[Path]) -> None:
+        if not files:
+            return
+        folder = self.name if self.has_splits else os.path.commonpath([path.absolute().parent for path in files])
+        names = ", ".join(os.path.relpath(path, folder) for path in files[:_MAX_NAMED_FILES])
+        more = f" and {len(files) - _MAX_NAMED_FILES:,} more" if len(files) > _MAX_NAMED_FILES else ""
+        warn_once(f"{self} leaves out {names}{more}. To choose the files yourself, give a glob such as FOLDER/*.jsonl.")
+
+    def _part_rows(self, term: str, files: Sequence[Path], is_header: HeaderTest) -> Iterator[Row]:
+        def read_all() -> Iterator[Row]:
+            return chain.from_iterable(read_file(path, is_header) for path in files)
+
+        if "[" not in term:
+            return read_all()
+        from datasets import ReadInstruction
+
+        sizes = {_split_name(term): sum(1 for _ in read_all())}
+        try:
+            (bounds,) = ReadInstruction.from_spec(term).to_absolute(sizes)
+        except ValueError as error:
+            raise UserError(f"Cannot slice {self}: {error}. Write it as train[:100] or train[10%:].") from None
+        return islice(read_all(), bounds.from_, bounds.to)
+
+
+def _holds_no_row(path: Path, is_header: HeaderTest) -> bool:
+    value = lone_json_value(path)
+    return value is not None and not (isinstance(value, dict) and is_header(list(value)))
+
+
+def _split_name(term: str) -> str:
+    return term.partition("[")[0]
+
+
+@dataclass
 class GeneratedSource:
     """Reads one split of `generated:NAME`."""
 
@@ -61,7 +128,7 @@ class GeneratedSource:
 
 @dataclass
 class DatasetSource:
-    """Reads one split of a folder or a Hub data set, through the `datasets` library."""
+    """Reads one split of a Hub data set, or of a folder that `needs_datasets_library`, through that library."""
 
     name: str
     subset: str | None
@@ -100,20 +167,54 @@ class DatasetSource:
             yield Row(f"{self}, row {number}", {key: without_nulls(value) for key, value in row.items()})
 
 
-Source = FileSource | GeneratedSource | DatasetSource
+Source = FileSource | FilesSource | GeneratedSource | DatasetSource
 
 
-def _source(key: str, name: str, subset: str | None, split: str) -> Source:
+def _terms(split: str) -> list[str]:
+    return split.replace(" ", "").split("+")
+
+
+def _folder_source(key: str, folder: Path, split: str, splits_in_use: Sequence[str]) -> FilesSource:
+    files = list_files(folder)
+    wanted = {_split_name(term) for other in splits_in_use for term in _terms(other)}
+    by_split = files_by_split(folder, data_files(files), wanted)
+    if not by_split:
+        raise UserError(f"{key}: the folder {folder} has no JSONL, JSON, CSV, Parquet or text file.")
+    by_split.setdefault("all", list(dict.fromkeys(chain.from_iterable(by_split.values()))))
+    for name in map(_split_name, _terms(split)):
+        if name not in by_split:
+            found = "; ".join(f"{other}: {paths[0].name}" for other, paths in by_split.items() if other != "all")
+            raise UserError(
+                f"{key}: no file in {folder} is of the split {name!r} (it has {found}). "
+                "Choose one of these splits, or name the files with a glob such as FOLDER/*.jsonl."
+            )
+    used = {path for name in wanted for path in by_split.get(name, [])}
+    parts = [(term, by_split[_split_name(term)]) for term in _terms(split)]
+    return FilesSource(str(folder), parts, [path for path in files if path not in used], has_splits=True)
+
+
+def _glob_source(key: str, pattern: str) -> FilesSource:
+    files = [Path(name) for name in sorted(glob.glob(pattern, recursive=True)) if not os.path.isdir(name)]
+    if not files:
+        raise UserError(f"{key}: no file matches {os.path.abspath(pattern)}.")
+    used = data_files(files) or files
+    return FilesSource(pattern, [("all", used)], list(set(files) - set(used)), has_splits=False)
+
+
+def _source(key: str, name: str, subset: str | None, split: str, splits_in_use: Sequence[str]) -> Source:
+    """Returns the source that `name` stands for. `splits_in_use` are all the splits that the run takes from it."""
     if name.startswith(PREFIX):
         return GeneratedSource(name, split)
     try:
         path = Path(name).expanduser()
-        if path.is_file():
-            if "[" in split:
-                raise UserError(f"The split {split!r} cannot slice the file {path}, which is read whole. Remove it.")
-            return FileSource(path)
         if name and path.is_dir():
-            return DatasetSource(str(path), subset, split)
+            if subset not in (None, "default") or needs_datasets_library(path):
+                return DatasetSource(str(path), subset, split)
+            return _folder_source(key, path, split, splits_in_use)
+        if path.is_file() or glob.escape(name) != name:
+            if "[" in split:
+                raise UserError(f"The split {split!r} cannot slice {path}, which is read whole. Remove it.")
+            return FileSource(path) if path.is_file() else _glob_source(key, str(path))
         if _HUB_NAME.fullmatch(name) and path.suffix.lower() not in DATA_SUFFIXES:
             return DatasetSource(name, subset, split)
         hint = did_you_mean(path.name, (sibling.name for sibling in path.parent.glob("*")))
@@ -124,15 +225,32 @@ def _source(key: str, name: str, subset: str | None, split: str) -> Source:
 
 def find_sources(section: DataSection) -> tuple[Source, Source | None]:
     """Returns the source of the training data, and that of the held-out data if it has one of its own."""
-    train = _source("data.path", section.path, section.subset, section.split)
-    if section.eval_path is not None:
-        subset = section.subset if section.eval_path == section.path else None
-        return train, _source("data.eval_path", section.eval_path, subset, section.eval_split or "test")
-    if section.eval_split is None:
-        return train, None
-    if isinstance(train, FileSource):
+    if section.eval_path is None and section.eval_split is None:
+        return _source("data.path", section.path, section.subset, section.split, [section.split]), None
+    eval_split = section.eval_split or "test"
+    if section.eval_path is not None and section.eval_path != section.path:
+        train = _source("data.path", section.path, section.subset, section.split, [section.split])
+        held_out = _source("data.eval_path", section.eval_path, None, eval_split, [eval_split])
+        return _without_held_out_files(train, held_out), held_out
+    splits = [section.split, eval_split]
+    train = _source("data.path", section.path, section.subset, section.split, splits)
+    has_splits = train.has_splits if isinstance(train, FilesSource) else not isinstance(train, FileSource)
+    if section.eval_path is None and not has_splits:
         raise UserError(
-            f"data.eval_split is {section.eval_split!r}, but the file {train} has no splits. "
+            f"data.eval_split is {section.eval_split!r}, but {train} has no splits. "
             "Name a file in data.eval_path, or set data.eval_split=null and hold rows out with data.eval_rows."
         )
-    return train, _source("data.path", section.path, section.subset, section.eval_split)
+    return train, _source("data.path", section.path, section.subset, eval_split, splits)
+
+
+def _without_held_out_files(train: Source, held_out: Source) -> Source:
+    """Takes the files that `data.eval_path` names out of the training folder or glob in which they lie."""
+    if not isinstance(train, FilesSource) or not isinstance(held_out, FileSource | FilesSource):
+        return train
+    paths = [held_out.path] if isinstance(held_out, FileSource) else [p for _, files in held_out.parts for p in files]
+    taken = {path.resolve() for path in paths}
+    parts = [(term, [path for path in files if path.resolve() not in taken]) for term, files in train.parts]
+    if not any(files for _, files in parts):  # To evaluate on the training data itself is the user's choice.
+        return train
+    left_out = [path for path in train.left_out if path.resolve() not in taken]
+    return replace(train, parts=parts, left_out=left_out)

@@ -14,11 +14,24 @@ _MAX_TITLE_LINES = 50
 HeaderTest = Callable[[list[str]], bool]
 
 
-def _lines(stream: TextIO, name: str) -> Iterator[str]:
+def read_lines(stream: TextIO, name: str) -> Iterator[str]:
+    """Yields the stream's lines, and raises at one that is over the limit for a row."""
     for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARS + 1), ""), start=1):
         if len(line) > MAX_ROW_CHARS:
             raise too_large().at(f"{name}, line {number}")
         yield line.removeprefix("\ufeff")
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def _top_lines(stream: TextIO, name: str) -> list[str]:
+    """Returns the lines among which the header must be, and goes back to the start of the stream."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
+    top = list(islice(read_lines(stream, name), _MAX_TITLE_LINES + 1))
+    stream.seek(0)
+    return top
 
 
 def _find_header(lines: list[str], is_header: HeaderTest) -> tuple[int, str]:
@@ -29,7 +42,7 @@ def _find_header(lines: list[str], is_header: HeaderTest) -> tuple[int, str]:
     candidates = []
     for index, line in enumerate(lines):
         if line.strip():
-            splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in _DELIMITERS}
+            splits = {mark: _split(line, mark) for mark in _DELIMITERS}
             delimiters = sorted(splits, key=lambda mark: -len(splits[mark]))
             candidates.append((index, delimiters[0]))
             for delimiter in delimiters:
@@ -38,16 +51,56 @@ def _find_header(lines: list[str], is_header: HeaderTest) -> tuple[int, str]:
     return candidates[0] if candidates else (0, ",")
 
 
+def is_table(stream: TextIO, name: str, is_header: HeaderTest) -> bool:
+    """Tells a table from prose: it has a header, or else as many tabs within each of its first lines."""
+    top = [line.strip() for line in _top_lines(stream, name) if line.strip()]
+    if not top:
+        return False
+    start, delimiter = _find_header(top, is_header)
+    cells = _split(top[start], delimiter)
+    # Below other lines, a line of one word such as "Text" is a heading in prose.
+    if is_header(cells) and (start == 0 or len(cells) > 1):
+        return True
+    return "\t" in top[0] and len({line.count("\t") for line in top}) == 1
+
+
+def _quotes_are_text(lines: Iterator[str]) -> bool:
+    """Tells whether a TSV was written by joining cells with tabs, so that a quote at a cell's start is part of it.
+
+    Then every line is a whole row, and some line is not valid by CSV's rules for quotes.
+    """
+    num_tabs = next(lines).count("\t")
+    breaks_rules = False
+    for line in lines:
+        if line.strip() and line.count("\t") != num_tabs:
+            return False
+        if not breaks_rules and '"' in line:
+            try:
+                next(csv.reader([line], delimiter="\t", strict=True))
+            except csv.Error:
+                breaks_rules = True
+    return breaks_rules
+
+
 def read_table_rows(stream: TextIO, name: str, is_header: HeaderTest) -> Iterator[Row]:
     """Yields the rows below the first line that `is_header` accepts, skipping empty rows and repeats of the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 1))
-    lines = _lines(stream, name)
-    top = list(islice(lines, _MAX_TITLE_LINES + 1))
+    top = _top_lines(stream, name)
     if not top:
         return
     start, delimiter = _find_header(top, is_header)
-    spaced = f"{delimiter} " in top[start]
-    reader = csv.reader(chain(top[start:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+
+    def lines() -> Iterator[str]:
+        stream.seek(0)
+        return islice(read_lines(stream, name), start, None)
+
+    has_quoting = delimiter != "\t" or '"' in top[start] or not _quotes_are_text(lines())
+    reader = csv.reader(
+        lines(),
+        delimiter=delimiter,
+        skipinitialspace=f"{delimiter} " in top[start],
+        quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE,
+        strict=True,
+    )
     header: list[str] = []
     while True:
         where = f"{name}, line {start + reader.line_num + 1}"

@@ -1,7 +1,9 @@
 """Files as people save them, and rows in each shape."""
 
+import bz2
 import gzip
 import json
+import lzma
 import random
 
 import pyarrow
@@ -10,6 +12,7 @@ import pytest
 
 from lora_bridge.data import json_rows
 from lora_bridge.data.check import check_data
+from lora_bridge.data.files import read_file
 from lora_bridge.data.rows import MAX_ROW_CHARS
 from lora_bridge.data.sft import SFT_ROWS, load_sft_data
 from lora_bridge.errors import UserError
@@ -46,6 +49,10 @@ FORMS = {
     "spaced.csv": table(", ", ("Question", "ANSWER")),
     "title.csv": "My questions, 2024,\n\n" + table() + ",\n",
     "zipped.csv.gz": gzip.compress(table().encode()),
+    "zipped.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "zipped.tsv.xz": lzma.compress(table("\t").encode()),
+    "zipped.jsonl.zst": pyarrow.compress(JSONL.encode(), "zstd", asbytes=True),
+    "western.csv": table(";").replace("\n", "\r\n").encode("cp1252"),
 }
 
 
@@ -69,6 +76,36 @@ def test_file_forms(name, tmp_path, tokenizer, monkeypatch):
     data = load_sft_data(section, tokenizer).train
     assert_pairs(data, tokenizer)
     assert data.fingerprint == load_rows(tmp_path, ROWS, tokenizer).fingerprint
+
+
+def read_values(path):
+    return [row.values for row in read_file(path, lambda cells: "question" in cells or cells == ["Text"])]
+
+
+def test_windows_1252_is_found_late_in_a_file_and_reported(tmp_path, capsys):
+    write(tmp_path / "late.csv", ("question,answer\n" + f"{'q' * 9999},a\n" * 300 + "“Größe”,5 €\n").encode("cp1252"))
+    assert read_values(tmp_path / "late.csv")[-1] == {"question": "“Größe”", "answer": "5 €"}
+    assert "late.csv is not UTF-8, and is read as Windows-1252: '“Größe”,5 €'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [[('"Hi" he said', "a"), ('"All of it"', 'b ""c""')], [('"Never closed', "a"), ('5"', "b")]],
+)
+def test_quotes_in_a_tsv_that_was_written_without_quoting_are_text(cells, tmp_path):
+    write(tmp_path / "raw.tsv", "question\tanswer\n" + "".join(f"{q}\t{a}\n" for q, a in cells))
+    assert read_values(tmp_path / "raw.tsv") == [{"question": q, "answer": a} for q, a in cells]
+
+
+def test_quotes_in_a_tsv_from_a_spreadsheet_are_not_text(tmp_path):
+    write(tmp_path / "sheet.tsv", 'question\tanswer\n"""Hi"" he said"\t"a, b"\n')
+    assert read_values(tmp_path / "sheet.tsv") == [{"question": '"Hi" he said', "answer": "a, b"}]
+
+
+def test_a_text_file_gives_a_row_for_each_line(tmp_path):
+    lines = ['[1] "One", two; three', "Text", "\tIndented. "]
+    write(tmp_path / "corpus.txt", "\r\n\r\n".join(lines))
+    assert read_values(tmp_path / "corpus.txt") == [{"text": line} for line in lines]
 
 
 def parts(text):
@@ -147,7 +184,13 @@ BAD = {
     "ambiguous.csv": ("problem,solution,answer\na,b,c\n", "Choose one with data.columns.completion"),
     "role.jsonl": ('{"messages": [{"role": "usr", "content": "q"}]}', r"line 1: field 'messages\[0\].role'"),
     "image.jsonl": (json.dumps({"messages": chat([{"type": "image"}])}), "type 'image'"),
-    "latin.csv": (table().encode("cp1252"), "line 2: field 'question' is not valid UTF-8"),
+    "cyrillic.csv": (b"question,answer\n\xcf\xf0\xe8\xe2\xe5\xf2,a\n", "line 2: field 'question' is not valid UTF-8"),
+    "mixed.csv": (table().encode() + b"\xe9,a\n", "line 5: field 'question' is not valid UTF-8"),
+    "latin.jsonl": (JSONL.encode("cp1252"), "line 1: field 'question' is not valid UTF-8"),
+    "unknown.txt": ("a\tb\n1\t2\n", "The row has 'a', 'b'"),
+    "quote.tsv": (table("\t") + '"a\tb\n', "line 5: not valid CSV"),
+    "cut.jsonl.zst": (FORMS["zipped.jsonl.zst"][:-9], "Cannot read"),
+    "cut.jsonl.bz2": (FORMS["zipped.jsonl.bz2"][:-9], "Cannot read"),
     "ragged.csv": (table() + "a,b,c\n", "line 5: the row has 3 cells"),
     "short.csv": (table() + "a\n", "line 5: field 'answer' is missing"),
     "quote.csv": (table() + '"a,b\nc,d\n', "line 5: not valid CSV"),
@@ -200,4 +243,4 @@ def test_data_set_folder(tmp_path, tokenizer, monkeypatch):
         assert_pairs(data.train, tokenizer)
         assert_pairs(data.eval[::-1], tokenizer)
     with pytest.raises(UserError, match="Cannot load the data set"):
-        load_sft_data(DataSection(path=str(folder), split="absent"), tokenizer)
+        load_sft_data(DataSection(path=str(tmp_path / "saved"), split="absent"), tokenizer)
