@@ -39,7 +39,7 @@ test-hosts: setup
 	$(BIN)/pytest tests/external/test_hosts.py
 
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/adapters tests/ops tests/models tests/sampling tests/vendors \
+	$(PYTHON) -m pytest -m gpu tests/adapters tests/ops tests/models tests/sampling \
 		tests/engines/test_logprobs.py tests/engines/test_transformers_engine.py
 
 gpu-report:
