@@ -138,7 +138,11 @@ class Family:
 
 
 def _value(config: object, key: str) -> Any:
-    return config.get(key) if isinstance(config, Mapping) else getattr(config, key, None)
+    """Returns a setting of the language model, which a multimodal config keeps under `text_config`."""
+    get = config.get if isinstance(config, Mapping) else lambda name: getattr(config, name, None)
+    text_config = get("text_config")
+    value = None if text_config is None else _value(text_config, key)
+    return get(key) if value is None else value
 
 
 def _first_count(config: object, keys: tuple[str, ...]) -> int:

@@ -73,10 +73,15 @@ class FastPath:
         outcome = self._run(device, check)
         # That GPU code does not run on other devices is no news.
         is_expected = device.type != "cuda" and self.unsupported_reason(device) is not None
-        if outcome.result != "passed" and not is_expected and outcome.problem not in self._warned:
-            self._warned.add(outcome.problem)
-            warnings.warn(f"The fast path '{self.name}' is off, so {self.fallback}: {outcome.problem}.", stacklevel=1)
+        if outcome.result != "passed" and not is_expected:
+            self.warn(outcome.problem)
         return outcome.result == "passed"
+
+    def warn(self, reason: str | None) -> None:
+        """Says that this path is not taken, once for each reason."""
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(f"The fast path '{self.name}' is off, so {self.fallback}: {reason}.", stacklevel=1)
 
     def report(self, device: torch.device, dtype: torch.dtype) -> Outcome | None:
         """The self-check at typical sizes, with no warning. None if it can run here, and needs a model to check."""

@@ -24,6 +24,12 @@ class GraphCapture:
         self._device = device
         self._verified: set[Hashable] = set()
 
+    def turn_off(self, reason: str) -> None:
+        """Gives up on graphs, with the usual warning if they were on."""
+        if self.enabled:
+            self.enabled = False
+            CUDA_GRAPHS.warn(reason)
+
     def capture(self, step: Step, kind: Hashable, verify: Callable[[Step], None]) -> Step | None:
         """Returns the replay of `step`, or None. `verify` gets the first replay of each `kind`, and may raise."""
         replays = []

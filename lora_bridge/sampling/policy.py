@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lora_bridge.models.huggingface.attention import AttentionLayer, AttentionPattern, causal_attention
 from lora_bridge.models.huggingface.decode_layers import PagedAttention, fused_layers, fused_layers_match
+from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.models.huggingface.routing import recorded_routes
 from lora_bridge.ops.paged import LayerCache, PageTable
 from lora_bridge.sampling.cache import PAGE_SIZE, CachedLayer
@@ -24,6 +25,7 @@ class Policy:
     def __init__(self, model: Any, logits: Callable[[Tensor], Tensor]) -> None:
         self.model, self.logits = model, logits
         self.device: torch.device = model.device
+        self.rope = RopeByLength(model)
         self._chosen: list[Tensor] | None = None
 
     @cached_property

@@ -42,7 +42,8 @@ def run_prefills(policy: Policy, cache: PagedCache, prefills: list[Prefill]) -> 
 def _compute(policy: Policy, cache: PagedCache, batch: list[Prefill]) -> tuple[Tensor, list[np.ndarray]]:
     """Runs the contexts as one packed row. Returns each one's last hidden state, and any recorded routes."""
     contexts = [prefill.token_ids for prefill in batch]
-    num_common = _common_start(contexts)
+    rope_lengths = [policy.rope.effective_length(prefill.sequences[0].length) for prefill in batch]
+    num_common = _common_start(contexts) if len(set(rope_lengths)) == 1 else 0
     segments = [np.arange(num_common, len(context)) for context in contexts]
     token_ids = np.concatenate([contexts[0][:num_common], *(context[num_common:] for context in contexts)])
     positions = np.concatenate([np.arange(num_common), *segments])
@@ -62,7 +63,8 @@ def _compute(policy: Policy, cache: PagedCache, batch: list[Prefill]) -> tuple[T
             stored.index_copy_(0, slots, new[0].transpose(0, 1)[kept_rows])
         return tree(layer, query, key, value)
 
-    hidden_TH, routes_TYK = policy.forward(_upload(token_ids, policy), _upload(positions, policy), attend)
+    with policy.rope.using(np.repeat([rope_lengths[0], *rope_lengths], [num_common, *lengths])):
+        hidden_TH, routes_TYK = policy.forward(_upload(token_ids, policy), _upload(positions, policy), attend)
     last_CH = hidden_TH[_upload(ends - 1, policy)]
     if routes_TYK is None:
         return last_CH, []

@@ -66,8 +66,10 @@ class DecodeRunner:
         num_steps = min(self._num_steps, max(sequence.num_left for sequence in batch))
         if step is None:
             # With no graph to fit, the step gets exactly these rows, and looks no further than their keys go.
-            step = partial(self._step, [len(s.request.token_ids) + len(s.token_ids) + num_steps - 1 for s in batch])
-        records = self._run(step, batch, num_steps)
+            step = partial(self._step, [sequence.length + num_steps - 1 for sequence in batch])
+        rope = self._policy.rope
+        with rope.using([rope.effective_length(sequence.length) for sequence in batch]):
+            records = self._run(step, batch, num_steps)
         for sequence, own in zip(batch, records.swapaxes(0, 1), strict=True):
             own = own[own[:, _NUM_LEFT] != 0]
             sequence.token_ids += own[:, _TOKEN].tolist()
@@ -146,7 +148,7 @@ class DecodeRunner:
     def _verify(self, batch: list[Sequence], step: Step, replay: Step) -> None:
         """Compares a few tokens. The graph goes first, so that it cannot use keys that the eager step has stored."""
         ours, expected = (self._run(each, batch, min(_VERIFIED_STEPS, self._num_steps)) for each in (replay, step))
-        logprobs = (records[..., _LOGPROB].view(np.float32) for records in (ours, expected))
-        others = (np.delete(records, _LOGPROB, axis=2) for records in (ours, expected))
-        if not (np.array_equal(*others) and np.allclose(*logprobs, rtol=0, atol=1e-3, equal_nan=True)):
+        ours_logprobs, expected_logprobs = (records[..., _LOGPROB].view(np.float32) for records in (ours, expected))
+        is_close = np.allclose(ours_logprobs, expected_logprobs, rtol=0, atol=1e-3, equal_nan=True)
+        if not is_close or np.delete(ours != expected, _LOGPROB, axis=2).any():
             raise WrongResultError("a captured step gives other tokens than the eager step")

@@ -1,7 +1,6 @@
 """The local sampler: it sizes a cache for each rollout, and drives the scheduler, prefill and the decode runner."""
 
 import math
-import os
 from collections import abc
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lora_bridge.console import log
+from lora_bridge.distributed import local_launch_size
 from lora_bridge.progress import WorkProgress
 from lora_bridge.sampling.cache import Demand, PagedCache, Window, plan_pages
 from lora_bridge.sampling.graphs import GraphCapture
@@ -40,6 +40,8 @@ class LocalSampler:
         self._policy, self._batch_size = Policy(model, logits), batch_size
         self._graphs = GraphCapture(model.device, cuda_graphs)
         self._device_kind = "cpu" if model.device.type == "cpu" else "other"
+        if self._policy.rope.threshold is not None:
+            self._graphs.turn_off("this model's rotary embedding depends on each sequence's length")
 
     @property
     def uses_graphs(self) -> bool:
@@ -53,7 +55,9 @@ class LocalSampler:
         if sequences := [sequence for group in groups for sequence in group]:
             lengths = [len(request.token_ids) for request in requests]
             num_slots = min(self._batch_size, len(sequences))
-            demand = Demand(lengths, num_slots, decoding.max_new_tokens, _STEPS_AT_ONCE[self._device_kind])
+            # The host gives a length-dependent rotary embedding its lengths anew for every token.
+            num_steps = _STEPS_AT_ONCE[self._device_kind] if self._policy.rope.threshold is None else 1
+            demand = Demand(lengths, num_slots, decoding.max_new_tokens, num_steps)
             with self._policy.sampling(decoding.record_routes):
                 self._complete(sequences, demand)
         return [[sequence.completion() for sequence in group] for group in groups]
@@ -80,7 +84,7 @@ class LocalSampler:
     ) -> None:
         policy = self._policy
         cache = PagedCache(policy.layers, pages, demand.longest, policy.device)
-        scheduler = Scheduler(sequences, cache, demand.num_slots, demand.num_steps)
+        scheduler = Scheduler(sequences, cache, demand.num_slots, demand.num_steps, policy.rope.threshold)
         runner = DecodeRunner(policy, cache, sequences[0].decoding, self._graphs, demand.num_slots, demand.num_steps)
         while scheduler.has_work:
             run_prefills(policy, cache, scheduler.admit())
@@ -111,7 +115,7 @@ class _RolloutProgress:
 def free_bytes(device: torch.device) -> float:
     """Returns the memory that this process could take on `device` now."""
     if device.type == "cpu":
-        return psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        return psutil.virtual_memory().available / local_launch_size()
     _return_memory(device)
     return torch.get_device_module(device).mem_get_info(device)[0]
 

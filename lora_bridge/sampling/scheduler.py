@@ -28,11 +28,16 @@ class Sequence:
     logprobs: list[float] = field(default_factory=list)
     routes: list[NDArray[np.int16]] = field(default_factory=list)
     allocation: Allocation | None = None
+    prefilled_length: int = 0  # its `length` when its keys were last computed afresh
 
     @cached_property
     def draws(self) -> NDArray[np.float64]:
         """One uniform number for each token. They come from the seed alone, so no scheduling changes the tokens."""
         return np.random.RandomState(self.seed).random_sample(self.decoding.max_new_tokens)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.token_ids) + len(self.token_ids)
 
     @property
     def num_left(self) -> int:
@@ -68,9 +73,20 @@ class Prefill:
 
 
 class Scheduler:
-    """Runs up to `num_slots` sequences at once, with pages reserved for `num_steps` tokens ahead."""
+    """Runs up to `num_slots` sequences at once, with pages reserved for `num_steps` tokens ahead.
 
-    def __init__(self, sequences: Iterable[Sequence], cache: PagedCache, num_slots: int, num_steps: int) -> None:
+    A sequence that grows past `rope_threshold` is recomputed, since all its keys then get other frequencies.
+    """
+
+    def __init__(
+        self,
+        sequences: Iterable[Sequence],
+        cache: PagedCache,
+        num_slots: int,
+        num_steps: int,
+        rope_threshold: int | None = None,
+    ) -> None:
+        self._rope_threshold = rope_threshold or math.inf
         self._cache, self._num_slots, self._num_steps = cache, num_slots, num_steps
         self._waiting = deque(sequences)
         # These hold pages. The first `num_slots` decode, and the rest of their group waits with its prompt cached.
@@ -95,6 +111,7 @@ class Scheduler:
             allocations = self._cache.allocate(len(token_ids), len(group))
             for sequence, allocation in zip(group, allocations, strict=True):
                 sequence.allocation = allocation
+                sequence.prefilled_length = sequence.length
                 self._resident.append(self._waiting.popleft())
             prefills.append(Prefill(token_ids, group, allocations[0]))
             if not all(map(self._reserve, group[:num_running])):
@@ -114,17 +131,20 @@ class Scheduler:
         return self._resident[:index]
 
     def retire(self) -> None:
-        """Frees the slots and pages of the sequences that have finished."""
-        for sequence in self._resident:
+        """Frees the slots and pages of the sequences that have finished, or must be recomputed."""
+        for sequence in reversed(self._resident):
             if sequence.is_finished:
                 self._release(sequence)
+            elif sequence.prefilled_length <= self._rope_threshold < sequence.length:
+                self._release(sequence)
+                self._waiting.appendleft(sequence)
         self._resident = [sequence for sequence in self._resident if sequence.allocation is not None]
 
     def _next_group(self) -> list[Sequence]:
         """The first waiting sequence, and those right after it whose context is the same prompt."""
         first, group = self._waiting[0], []
         for sequence in self._waiting:
-            if sequence.request is not first.request or len(sequence.token_ids) > 1:
+            if sequence.request is not first.request or sequence.length != first.length or len(sequence.token_ids) > 1:
                 break
             group.append(sequence)
         return group or [first]

@@ -135,7 +135,7 @@ def on_a_meta_gpu(on_launch=lambda launch: None):
         patch.setattr(frozen, "_fastest", {})
         patch.setattr(sampler, "free_bytes", lambda device: 80e9 - counts.live_bytes)
         patch.setattr(sampler, "_return_memory", lambda device: None)
-        patch.setattr(TransformersEngine, "_check_against_stock_forward", lambda engine: None)
+        patch.setattr("lora_bridge.engines.huggingface.engine.check_forward", lambda *_: None)
         patch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda parameter: None)
         yield counts
 

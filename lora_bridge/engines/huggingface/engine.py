@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -14,6 +13,7 @@ from lora_bridge.data.sample import Sample
 from lora_bridge.distributed import ALONE, World
 from lora_bridge.engines.base import PLAIN_SCORING, Engine
 from lora_bridge.engines.batching import Batch, split_micro_batches
+from lora_bridge.engines.huggingface.forward_check import check_forward
 from lora_bridge.engines.huggingface.loading import output_head, prepare_model
 from lora_bridge.engines.huggingface.optimizer import TorchOptimizer
 from lora_bridge.engines.huggingface.packing import Pack, pack_samples
@@ -21,7 +21,7 @@ from lora_bridge.engines.logprobs import token_logprobs
 from lora_bridge.engines.optimizer import AdapterOptimizer
 from lora_bridge.engines.protocol import EngineSettings, Scoring
 from lora_bridge.errors import UserError
-from lora_bridge.models.huggingface.attention import stock_attention
+from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.models.huggingface.routing import replayed_routes
 from lora_bridge.sampling.protocol import Completion, Decoding, Request
 from lora_bridge.sampling.sampler import LocalSampler
@@ -36,7 +36,8 @@ class TransformersEngine(Engine):
         self.model = model
         self.head = output_head(model)
         self._sampler: LocalSampler | None = None
-        self._check_against_stock_forward()
+        self._rope = RopeByLength(model)
+        check_forward(model, self.head, self._rope, self._logprobs_from)
         if settings.recompute:
             _enable_recompute(model)
 
@@ -58,7 +59,7 @@ class TransformersEngine(Engine):
         size = self.settings.micro_batch_size
         with nullcontext() if optimizer is None else self._training_mode():
             for micro_batch in filter(None, split_micro_batches(batch.items, size, self.world.rank, self.world.size)):
-                pack = pack_samples(batch.samples(micro_batch), self.device)
+                pack = pack_samples(batch.samples(micro_batch), self.device, self._rope.effective_length)
                 with nullcontext() if pack.routes_TYK is None else replayed_routes(self.model, pack.routes_TYK):
                     loss = batch.micro_batch_loss(micro_batch, *self._forward(pack, scoring))
                     if optimizer is not None:
@@ -66,12 +67,13 @@ class TransformersEngine(Engine):
 
     def _forward(self, pack: Pack, scoring: Scoring) -> tuple[Tensor, Tensor]:
         """Returns the log-probabilities and entropies of the pack's supervised tokens."""
-        hidden_TH = self.model.base_model(
-            input_ids=pack.token_ids_T[None],
-            position_ids=pack.positions_T[None],
-            use_cache=False,
-            attention_pattern=pack.attention,
-        ).last_hidden_state[0]
+        with self._rope.using(pack.rope_lengths_T):
+            hidden_TH = self.model.base_model(
+                input_ids=pack.token_ids_T[None],
+                position_ids=pack.positions_T[None],
+                use_cache=False,
+                attention_pattern=pack.attention,
+            ).last_hidden_state[0]
         return token_logprobs(hidden_TH.index_select(0, pack.predicting_rows_S), pack.targets_S, self.head, scoring)
 
     @contextmanager
@@ -89,27 +91,10 @@ class TransformersEngine(Engine):
             for module in modules:
                 module.training = False
 
-    @torch.no_grad()
-    def _check_against_stock_forward(self) -> None:
-        """Refuses a model whose output head or token mixing is not what packing and the chunked loss assume."""
-        token_ids = np.arange(3, 13) * 7 % len(self.head.weight_VH)
-        first, second = (Sample(ids, np.arange(len(ids)) > 0) for ids in (token_ids[:4], token_ids[4:]))
-        other_first = Sample(first.token_ids[::-1], first.supervised)
-        packs = (pack_samples([sample, second], self.device) for sample in (first, other_first))
-        ours, after_other = (self._forward(pack, PLAIN_SCORING)[0][3:] for pack in packs)
-        ids = torch.from_numpy(second.token_ids).to(self.device)
-        with stock_attention(self.model):
-            logits = self.model(input_ids=ids[None], use_cache=False).logits[0, :-1]
-        stock = logits.float().log_softmax(1).gather(1, ids[1:, None]).squeeze(1)
-        # bf16 rounding can flip an expert, so there this finds only gross faults.
-        tolerance = (
-            1e-3 if logits.dtype == self.head.weight_VH.dtype == torch.float32 else 0.1 * float(stock.abs().mean())
-        )
-        if max((ours - stock).abs().median(), (ours - after_other).abs().median()) > tolerance:
-            raise UserError(
-                f"{type(self.model).__name__} gives other log-probabilities when packed than on its own, so this "
-                "engine cannot train it. Use `inject` in a trainer of your own."
-            )
+    def _logprobs_from(self, samples: Sequence[Sample], start: int) -> Tensor:
+        """Scores one pack in which every sample begins at the position `start`."""
+        pack = pack_samples(samples, self.device, lambda length: self._rope.effective_length(start + length))
+        return self._forward(replace(pack, positions_T=pack.positions_T + start), PLAIN_SCORING)[0]
 
 
 def _recomputable_layers(model: PreTrainedModel) -> list[nn.Module]:

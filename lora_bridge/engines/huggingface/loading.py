@@ -14,7 +14,7 @@ from lora_bridge.engines.logprobs import OutputHead
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.errors import UserError
 from lora_bridge.families import family_of
-from lora_bridge.models.huggingface.attention import use_attention_patterns
+from lora_bridge.models.huggingface.attention import read_windows, use_attention_patterns
 from lora_bridge.models.huggingface.experts import (
     expert_weights,
     experts_unsupported_reason,
@@ -90,7 +90,8 @@ def _load_packed(config: PretrainedConfig, source: ModelSource, device: torch.de
 
 def prepare_model(model: PreTrainedModel) -> None:
     """Switches to our attention, experts and norms, and to the dtype that this device multiplies well."""
-    kinds = set(getattr(model.config, "layer_types", None) or ()) - set(family_of(model.config).packable_layer_types)
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None)
+    kinds = set(layer_types or ()) - set(family_of(model.config).packable_layer_types)
     if kinds or not model._supports_attention_backend:
         reason = f"has {', '.join(sorted(kinds))} layers" if kinds else "does not use transformers' attention interface"
         raise UserError(f"{type(model).__name__} {reason}, so its samples cannot be packed. Use `inject` in a trainer.")
@@ -105,6 +106,7 @@ def prepare_model(model: PreTrainedModel) -> None:
         if parameter not in stacks and parameter.is_floating_point():
             parameter.data = parameter.data.to(matmul_dtype(parameter.device, parameter.dtype))
     use_fused_norms(model)
+    read_windows(model)
 
 
 def output_head(model: PreTrainedModel) -> OutputHead:

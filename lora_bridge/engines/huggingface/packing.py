@@ -1,7 +1,7 @@
 """Packs a micro-batch into one row of tokens, with no padding and no attention across samples."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,6 +25,7 @@ class Pack:
     attention: TreeAttention
     predicting_rows_S: Tensor
     targets_S: Tensor
+    rope_lengths_T: np.ndarray
     routes_TYK: Tensor | None = None
 
 
@@ -37,10 +38,17 @@ class _Segment:
     path: list[int]
 
 
-def pack_samples(samples: Sequence[Sample], device: torch.device) -> Pack:
-    """Packs the tokens that a supervised token depends on. With no samples, it packs one that predicts nothing."""
+def pack_samples(
+    samples: Sequence[Sample], device: torch.device, rope_length: Callable[[int], int] = lambda length: 1
+) -> Pack:
+    """Packs the tokens that a supervised token depends on. With no samples, it packs one that predicts nothing.
+
+    `rope_length` maps a sample's length to the one that its rotary embedding goes by. Samples that differ in it share
+    no tokens.
+    """
     samples = [sample for sample in samples if sample.supervised.any()]
-    segments = list(_segments(samples))
+    rope_lengths = [rope_length(len(sample)) for sample in samples]
+    segments = list(_segments(samples, rope_lengths))
     rows: list[list[np.ndarray]] = [[] for _ in samples]  # where each sample's inputs are in the pack
     positions = [np.arange(segment.span.start, segment.span.stop) for segment in segments]
     num_tokens = 0
@@ -56,26 +64,29 @@ def pack_samples(samples: Sequence[Sample], device: torch.device) -> Pack:
         values = np.concatenate(arrays or [np.zeros(empty_length)]).astype(np.int64)
         return torch.from_numpy(values).to(device, non_blocking=True)
 
+    lengths = [len(segment_positions) for segment_positions in positions] or [1]
     return Pack(
         token_ids_T=joined([sample.token_ids[span] for sample, span in sources], empty_length=1),
         positions_T=joined(positions, empty_length=1),
-        attention=TreeAttention(
-            [len(p) for p in positions] or [1], [segment.path for segment in segments] or [[0]], device
-        ),
+        attention=TreeAttention(lengths, [segment.path for segment in segments] or [[0]], device),
         predicting_rows_S=joined([np.concatenate(own)[at] for own, at in zip(rows, predicting, strict=True)]),
         targets_S=joined([sample.token_ids[sample.supervised] for sample in samples]),
+        rope_lengths_T=np.repeat([rope_lengths[segment.members[0]] for segment in segments] or [1], lengths),
         routes_TYK=torch.from_numpy(np.concatenate(routes)).to(device) if routes else None,
     )
 
 
-def _segments(samples: Sequence[Sample]) -> Iterator[_Segment]:
+def _segments(samples: Sequence[Sample], rope_lengths: Sequence[int]) -> Iterator[_Segment]:
     """Yields a prefix tree for each prompt, which branches where its samples differ. Parents come before children."""
     inputs = [_inputs(sample) for sample in samples]
 
     def token_at(position: int, member: int) -> bytes:
         return inputs[member][position].tobytes()
 
-    same_prompt = _grouped(range(len(samples)), lambda i: inputs[i][: samples[i].supervised.argmax()].tobytes())
+    def prompt_of(member: int) -> Hashable:
+        return rope_lengths[member], inputs[member][: samples[member].supervised.argmax()].tobytes()
+
+    same_prompt = _grouped(range(len(samples)), prompt_of)
     waiting: list[tuple[list[int], int, list[int]]] = [(members, 0, []) for members in reversed(same_prompt)]
     num_segments = 0
     while waiting:
@@ -97,7 +108,7 @@ def _inputs(sample: Sample) -> np.ndarray:
     return np.concatenate([sample.token_ids[:end, None], *routes], axis=1, dtype=np.int32)
 
 
-def _grouped(members: Iterable[int], key: Callable[[int], bytes]) -> list[list[int]]:
+def _grouped(members: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
     groups = defaultdict(list)
     for member in members:
         groups[key(member)].append(member)

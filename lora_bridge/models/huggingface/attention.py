@@ -4,7 +4,7 @@ Shapes: B batch; N query heads; M key heads; Q queries; K keys; D head size.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +16,9 @@ from lora_bridge.adapters.grouped import ALIGNMENT
 from lora_bridge.errors import UserError
 
 _IMPLEMENTATION = "lora_bridge"
+_PROBE = "lora_bridge_probe"
+# The attribute of an attention module in which `read_windows` leaves its window.
+_WINDOW = "_lora_bridge_window"
 # Queries per call where a mask is needed, which bounds the mask's size.
 _BLOCK = 512
 # For fewer queries than this, the CPU's kernel is several times faster in fp32 than in 16 bits.
@@ -24,7 +27,7 @@ _FEW_QUERIES = 192
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """A query sees the last `window` keys, its own included. `sinks_N` are logits with no value."""
+    """One layer's settings. A query sees the last `window` keys, its own included. Sinks are logits with no value."""
 
     index: int
     scale: float
@@ -39,16 +42,46 @@ class AttentionPattern(Protocol):
 
 
 def use_attention_patterns(model: Any) -> None:
+    """Switches the model to our attention. From then on, every call of it must pass an `attention_pattern`."""
     from transformers import AttentionInterface
 
     AttentionInterface.register(_IMPLEMENTATION, _attention)
     model.config._attn_implementation = _IMPLEMENTATION
 
 
+@torch.no_grad()
+def read_windows(model: Any) -> None:
+    """Finds each layer's sliding window, from the mask that the model builds for that layer from its config.
+
+    The `sliding_window` argument of the attention call is no guide: some families leave it out, and use only the mask.
+    """
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    def describe_mask(local_size: int | None = None, **_: Any) -> Tensor:
+        return torch.full((1, 1, 1, 1), local_size or 0, device="cpu")
+
+    def note_window(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **_: Any) -> tuple:
+        if mask is not None:
+            setattr(module, _WINDOW, int(mask) or None)
+        return query.new_zeros(1, 1, query.shape[1], value.shape[3]), None
+
+    if getattr(model.config.get_text_config(), "sliding_window", None):
+        AttentionMaskInterface.register(_PROBE, describe_mask)
+        AttentionInterface.register(_PROBE, note_window)
+        token = torch.ones(1, 1, dtype=torch.int64, device=model.device)
+        with _implementation(model, _PROBE):
+            model.base_model(input_ids=token, attention_mask=token, use_cache=False)
+
+
+def stock_attention(model: Any) -> AbstractContextManager[None]:
+    """Switches back to transformers' eager attention, for calls that pass no pattern, such as `generate`."""
+    return _implementation(model, "eager")
+
+
 @contextmanager
-def stock_attention(model: Any) -> Iterator[None]:
-    """For calls that pass no pattern, such as `generate`."""
-    before, model.config._attn_implementation = model.config._attn_implementation, "eager"
+def _implementation(model: Any, name: str) -> Iterator[None]:
+    before = model.config._attn_implementation
+    model.config._attn_implementation = name
     try:
         yield
     finally:
@@ -56,7 +89,7 @@ def stock_attention(model: Any) -> Iterator[None]:
 
 
 def causal_attention(layer: AttentionLayer, query_BNQD: Tensor, key_BMKD: Tensor, value_BMKD: Tensor) -> Tensor:
-    """Attention of the last Q of K positions. Returns [B, N, Q, D], and never holds a Q x K score matrix per head."""
+    """Attends from the last Q of K positions. Returns [B, N, Q, D], and never holds a Q x K score matrix per head."""
     num_queries, num_keys = query_BNQD.shape[2], key_BMKD.shape[2]
     window = min(layer.window or num_keys, num_keys)
     if num_queries == num_keys == window:
@@ -77,7 +110,7 @@ def causal_attention(layer: AttentionLayer, query_BNQD: Tensor, key_BMKD: Tensor
 def masked_attention(
     layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None
 ) -> Tensor:
-    """One fused attention call. `visible` broadcasts to [B, N, Q, K]; None means causal, with Q equal to K."""
+    """Makes one fused attention call. `visible` broadcasts to [B, N, Q, K]; None means causal, with Q equal to K."""
     num_queries, value_size = query.shape[2], value.shape[3]
     if query.is_cpu and query.dtype.itemsize == 2 and num_queries < _FEW_QUERIES:
         return masked_attention(layer, query.float(), key.float(), value.float(), visible).to(query.dtype)
@@ -122,5 +155,6 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attention_pattern is None or softcap is not None or attention_mask is not None:
         raise UserError(f"{type(module).__name__} needs a kind of attention that this engine cannot pack.")
-    layer = AttentionLayer(module.layer_idx, scaling or query.shape[-1] ** -0.5, sliding_window, s_aux)
+    window = getattr(module, _WINDOW, sliding_window)
+    layer = AttentionLayer(module.layer_idx, scaling or query.shape[-1] ** -0.5, window, s_aux)
     return attention_pattern(layer, query, key, value), None
