@@ -4,6 +4,8 @@ import re
 import zlib
 from fractions import Fraction
 
+from lora_bridge.rewards.boxes import find_boxes
+
 # A minus after a digit or a bracket is a subtraction, not a sign.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?")
 # A Markdown heading may start with a number too, but goes on after it, and is not the last line.
@@ -15,7 +17,8 @@ _MAX_DIGITS = 1000
 
 def gsm8k(response: str, label: str) -> bool:
     """Tells whether the label equals the last number of the marked answer or, with no mark, of the whole response."""
-    return last_number(marked_answer(response) or response, label)
+    unmarked = "" if find_boxes(response) is None else response  # An answer that is cut off in a box is wrong.
+    return last_number(marked_answer(response) or unmarked, label)
 
 
 def last_number(response: str, label: str) -> bool:
@@ -48,17 +51,22 @@ def marked_answer(text: str) -> str | None:
     That is the content of the last <answer> tags, else the later of `#### NUMBER` and \boxed{}, else what follows a
     #### on the last line.
     """
-    _, opened, rest = text.rpartition("<answer>")
-    if opened and "</answer>" in rest:
-        inside = rest.partition("</answer>")[0].strip()
+    if (inside := tagged_answer(text)) is not None:
         return _last_boxed(inside) or inside
-    boxed = _last_boxed(text)
-    plain = _plain_numbers(text.rpartition("\\boxed{")[2] if boxed else text)
+    boxes = find_boxes(text)
+    boxed = boxes[-1].content if boxes else None
+    plain = _plain_numbers(text[boxes[-1].start :] if boxes and boxed else text)
     if numbers := _HASH_MARK.findall(plain):
         return numbers[-1]
     if not boxed and (mark := _HASH_MARK_WITH_MORE.search(plain.rstrip().rpartition("\n")[2])):
         return mark["number"] if _WORDS.match(mark["more"]) else (mark["number"] + mark["more"]).rstrip("*.")
     return boxed
+
+
+def tagged_answer(text: str) -> str | None:
+    """Returns the content of the last <answer> tags, or None."""
+    _, opened, rest = text.rpartition("<answer>")
+    return rest.partition("</answer>")[0].strip() if opened and "</answer>" in rest else None
 
 
 def reference_answer(label: str) -> str:
@@ -69,13 +77,8 @@ def reference_answer(label: str) -> str:
 
 
 def _last_boxed(text: str) -> str | None:
-    _, opened, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest if opened else ""):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return rest[: brace.start()].strip()
-    return None
+    boxes = find_boxes(text)
+    return boxes[-1].content if boxes else None
 
 
 def _plain_numbers(text: str) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import importlib.util
 import inspect
 import os
 import sys
@@ -69,14 +68,11 @@ def import_function(spec: str) -> Callable[..., Any]:
 
 
 def _import_file(path: Path) -> ModuleType:
-    # Under its own name, a file called math.py would take the place of that module.
-    spec = importlib.util.spec_from_file_location("_lora_bridge_user_reward", path)
-    if spec is None or spec.loader is None or not os.path.isfile(path):
+    if not os.path.isfile(path):
         raise UserError(f"there is no file {path.absolute()}.")
     sys.path.insert(0, str(path.absolute().parent))  # As for a script: it may import the files beside it.
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    os.environ["LORA_BRIDGE_REWARD_FILE"] = str(path.absolute())
+    return importlib.import_module("lora_bridge.rewards.user_file")
 
 
 def _argument(name: str, answer: Answer) -> Any:

@@ -4,10 +4,8 @@ The process is a fresh interpreter: a fork would share the trainer's CUDA and NC
 would import the trainer's main module again. The two ends exchange JSON, one answer at a time.
 """
 
-import faulthandler
 import json
 import os
-import signal
 import subprocess
 import sys
 import traceback
@@ -15,14 +13,14 @@ import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, NoReturn
 
 from lora_bridge.errors import UserError
+from lora_bridge.rewards import watchdog
 from lora_bridge.rewards.answer import Answer
 from lora_bridge.rewards.functions import RewardFunction, import_function
 
 _IMPORT_SECONDS = 300.0
-_ORPHAN_GRACE_SECONDS = 2.0
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 # With these, a library that the reward uses would take the worker for one of the trainer's ranks.
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -63,9 +61,14 @@ class Worker:
                 # Ctrl-C is the trainer's to handle, and a group lets us end what the function has started.
                 start_new_session=True,
             )
-        self._stop = weakref.finalize(self, _kill, self._process, self._connection, os.getpid())
+        watcher = subprocess.Popen(
+            [sys.executable, "-P", watchdog.__file__, str(self._process.pid)],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self._stop = weakref.finalize(self, _kill, self._process, watcher, self._connection, os.getpid())
         try:
-            return self._request({"spec": self._spec, "seconds": self._timeout_seconds}, _IMPORT_SECONDS)
+            return self._request({"spec": self._spec}, _IMPORT_SECONDS)
         except WorkerError:
             self._stop()
             raise
@@ -89,10 +92,13 @@ class Worker:
         return reply["result"]
 
 
-def _kill(process: subprocess.Popen[bytes], connection: Connection, owner: int) -> None:
+def _kill(
+    process: subprocess.Popen[bytes], watcher: subprocess.Popen[bytes], connection: Connection, owner: int
+) -> None:
     if os.getpid() == owner:  # A fork of the trainer inherits this finalizer.
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+        watchdog.kill_with_children(process.pid)
+        watcher.kill()
+        watcher.communicate()
         process.wait()
     connection.close()
 
@@ -108,26 +114,34 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     del sys.argv[1:]
     connection = Connection(descriptor)
+    os.register_at_fork(after_in_child=connection.close)  # A fork would hide this process's death from the trainer.
+    pid = os.getpid()
     function = None
-    seconds = _IMPORT_SECONDS
-    with suppress(EOFError, OSError), open(os.devnull, "w") as nowhere:
+    with suppress(EOFError, OSError):
         while True:
             request = json.loads(connection.recv_bytes())
-            # If the trainer is killed, nobody is left to end a hang. This watchdog is a C thread, and needs no GIL.
-            faulthandler.dump_traceback_later(2 * seconds + _ORPHAN_GRACE_SECONDS, exit=True, file=nowhere)
             reply: dict[str, Any]
+            failure = None
             try:
                 if function is None:
                     function = RewardFunction(import_function(request["spec"]))
-                    seconds = request["seconds"]
                     reply = {"result": function.needs_label}
                 else:
                     reply = {"result": function(Answer(**request))}
             except BaseException as error:  # Graders that run sampled code meet SystemExit too.
+                failure = error
                 reply = {"error": _describe(error)}
-            faulthandler.cancel_dump_traceback_later()
+            if os.getpid() != pid:
+                _exit_fork(failure)
             connection.send_bytes(json.dumps(reply).encode())
-    os._exit(0)  # Without waiting for threads that the function may have left.
+    watchdog.kill_with_children(pid)
+
+
+def _exit_fork(failure: BaseException | None) -> NoReturn:
+    """Ends a fork that has left the reward function, with the status that Python would give it at a script's end."""
+    if isinstance(failure, SystemExit):
+        os._exit(failure.code if isinstance(failure.code, int) else int(failure.code is not None))
+    os._exit(int(failure is not None))
 
 
 def _describe(error: BaseException) -> str:

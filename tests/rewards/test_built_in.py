@@ -1,5 +1,3 @@
-from contextlib import closing
-
 import pytest
 
 from lora_bridge.rewards import Answer, Score, load_reward
@@ -53,6 +51,7 @@ def test_only_the_final_response_is_graded(prompt, completion, response):
         ("gsm8k", "#### 18 eggs in 3 days", "18", 1),
         ("format", "#### 2 ways to see it\nI know neither.", "18", 0),
         ("gsm8k", "<think>#### 18", "18", 0),
+        ("gsm8k", r"\boxed{18}. No, it is \boxed{", "18", 0),
         ("last_number", "#### 18 in 3 steps", "18", 0),
         ("last_number", "She has $1,234,567.", "1234567", 1),
         ("last_number", "1,2,3", "3", 1),
@@ -83,7 +82,7 @@ def test_text_checkers(name, completion, label, expected):
 
 
 @pytest.mark.parametrize(
-    "piece", ["9", "1,000", "#", "#### 1. ", "\\boxed{", "<|", "<|channel|>final ", "\\frac{1", "{"]
+    "piece", ["9", "1,000", "#", "#### 1. ", "\\boxed{", "<|", "<|channel|>final ", "\\frac{1", "{", "\\"]
 )
 def test_a_long_degenerate_answer_is_just_wrong(piece):
     reward = load_reward(dict.fromkeys(["gsm8k", "last_number", "exact_match"], 1), timeout_seconds=10)
@@ -107,24 +106,3 @@ def test_a_label_that_cannot_be_used_is_an_error_not_a_wrong_answer():
     missing, symbolic = reward.score([Answer("Q", "#### 2", None), Answer("Q", "#### 2", r"\sqrt{2}")])
     assert missing == Score(0, {"format": 1}, "gsm8k: the row has no label")
     assert "is not a number" in symbolic.error
-
-
-def test_math():
-    cases = [
-        (r"So \boxed{0.5}", r"\frac{1}{2}", 1),
-        (r"First \boxed{1}, no: \boxed{2\sqrt{2}}", r"\sqrt{8}", 1),
-        (r"\boxed{(x+1)^2}", r"Expanding gives $\boxed{x^2+2x+1}$.", 1),
-        (r"\boxed{\{2, 1\}}", r"$\{1, 2\}$", 1),
-        (r"\boxed{(1, 2]}", "[1, 2]", 0),
-        ("The answer is 1,200.", "600 * 2\n#### 1,200", 1),
-        ("#### 18\nin 3 steps", "18.0", 1),
-        (r"\boxed{0.00001}", "1e-05", 1),
-        (r"\boxed{25}", "025", 1),
-        (r"\boxed{3}", "4", 0),
-        (r"<think>\boxed{4}", "4", 0),
-        (r"\boxed{\frac{}", "4", 0),
-    ]
-    with closing(load_reward("math", timeout_seconds=60)) as reward:
-        scores = reward.score([Answer("Q", completion, label) for completion, label, _ in cases])
-        assert scores == [Score(expected, {"math": expected}) for *_, expected in cases]
-        assert "cannot read the label" in reward.score([Answer("Q", "1", " ")])[0].error

@@ -12,7 +12,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.rewards import Answer, load_reward
 
 SOURCE = """
-import fcntl, os, re, signal, subprocess, sys
+import fcntl, multiprocessing, os, re, signal, subprocess, sys
 
 def ours(prompt, response, completion, label, fields, scale=2):
     print("Printing does not disturb the exchange.")
@@ -41,6 +41,23 @@ def hang_in_c(then=lambda: None):
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     then()
     sum(range(10**11))
+
+def start_children():
+    for leaves_the_group in (False, True):
+        subprocess.Popen(["sleep", "120"], start_new_session=leaves_the_group)
+    return 0
+
+def status_of_fork(action):
+    if (pid := os.fork()) == 0:
+        return action()
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+def square(number):
+    return number**2
+
+def in_pool(response):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(square, [int(response)])
 
 def batched(completions):
     return [0]
@@ -110,14 +127,32 @@ def test_close_ends_the_worker():
         os.kill(int(score.total), 0)
 
 
-def test_a_hung_worker_does_not_outlive_a_killed_trainer():
+@pytest.mark.parametrize(("action", "status"), [("1 / 0", 1), ("sys.exit(3)", 3), ("9", 0)])
+def test_a_fork_that_leaves_the_function_exits(action, status):
+    with closing(load_reward("mine.py:evaluate", timeout_seconds=20)) as reward:
+        scores = reward.score([Answer("Q", f"status_of_fork(lambda: {action})"), Answer("Q", "7")])
+    assert [(score.total, score.error) for score in scores] == [(status, None), (7, None)]
+
+
+def test_a_spawn_pool_can_import_the_rewards_file():
+    Path("mine.py").rename("my reward.v2.py")
+    with closing(load_reward("my reward.v2.py:in_pool", timeout_seconds=60)) as reward:
+        (score,) = reward.score([Answer("Q", "3")])
+    assert (score.total, score.error) == (9, None)
+
+
+@pytest.mark.parametrize("last_answer", ["0", "hang_in_c(lambda: os.kill(os.getppid(), 9))"])
+def test_neither_the_worker_nor_its_children_outlive_a_killed_trainer(last_answer):
     trainer = (
+        "import os\n"
         "from lora_bridge.rewards import Answer, load_reward\n"
-        "answer = Answer('Q', 'hang_in_c(lambda: os.kill(os.getppid(), 9))')\n"
-        "load_reward('mine.py:evaluate', timeout_seconds=1).score([answer])"
+        "reward = load_reward('mine.py:evaluate', timeout_seconds=600)\n"
+        f"scores = reward.score([Answer('Q', 'start_children()'), Answer('Q', {last_answer!r})])\n"
+        "assert not scores[0].error\n"
+        "os.kill(os.getpid(), 9)"
     )
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    # The worker shares the pipe, so this returns only when both are gone.
+    # They all share the output's pipe, so this returns only when all are gone.
     result = subprocess.run([sys.executable, "-c", trainer], env=environment, capture_output=True, timeout=60)
     assert result.returncode == -signal.SIGKILL, result.stderr
 
