@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from lora_bridge.errors import UserError
+from lora_bridge.rollouts.deadline import Deadline
 
 _CONNECT_SECONDS = 10
 _LONGEST_PAUSE_SECONDS = 30
@@ -55,13 +56,13 @@ class Connection:
         retries = 0 if best_effort else self._retries
         seconds = min(self._timeout, _CONNECT_SECONDS) if best_effort else self._timeout
         for attempt in range(retries + 1):
-            time.sleep(min((2**attempt - 1) / 2, _LONGEST_PAUSE_SECONDS))
+            time.sleep(min(2**attempt - 1, 2 * _LONGEST_PAUSE_SECONDS) / 2)
             try:
                 status, content = self._send(route, body, seconds)
-            except (httpx2.RequestError, httpx2.InvalidURL, UnicodeError) as error:
+            except (httpx2.RequestError, httpx2.InvalidURL, UnicodeError, TimeoutError) as error:
                 if attempt < retries:
                     continue
-                is_slow = isinstance(error, httpx2.TimeoutException)
+                is_slow = isinstance(error, httpx2.TimeoutException | TimeoutError)
                 fix = "If it is only slow, raise rollout.timeout" if is_slow else "Start it, or correct rollout.url"
                 raise UserError(
                     f"The rollout server at {self.url} did not answer {route} (tries: {retries + 1}): "
@@ -93,14 +94,15 @@ class Connection:
         import httpx2
 
         timeout = httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
+        deadline = Deadline(seconds)
         request = httpx2.Request(
             "GET" if body is None else "POST",
             self._base_url + route,
             json=body,
             headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
-            extensions={"timeout": timeout.as_dict()},
+            extensions={"timeout": timeout.as_dict(), "trace": deadline.trace},
         )
-        with closing(self._transport.handle_request(request)) as response:
+        with deadline, closing(self._transport.handle_request(request)) as response:
             return response.status_code, response.read()
 
 

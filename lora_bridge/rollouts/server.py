@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from lora_bridge.adapters.weights import AdapterWeights
+from lora_bridge.console import log
 from lora_bridge.distributed import World
 from lora_bridge.errors import UserError
 from lora_bridge.progress import WorkProgress
@@ -68,7 +69,7 @@ class ServerSampler:
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
         """Returns one completion for each seed of each request, on every rank."""
         rows = [(request, seed) for request in requests for seed in request.seeds]
-        completions = _on_first_rank_with_heartbeat(self._world, lambda: self._generate_all(rows, decoding))
+        completions = _on_first_rank_with_heartbeat(self._world, lambda: self._generate_or_reload(rows, decoding))
         ordered = (completions[index] for index in range(len(rows)))
         return [[next(ordered) for _ in request.seeds] for request in requests]
 
@@ -96,11 +97,14 @@ class ServerSampler:
         except OSError as error:
             raise UserError(f"Cannot write {self._name_file}: {error}") from None
         self._export(weights, self._folder / name)
+        self._load(name)
+
+    def _load(self, name: str) -> None:
         try:
             self._connection.request(self._api.load_route, {"lora_name": name, "lora_path": str(self._folder / name)})
         except RefusedError as error:
             # A retry is refused if the first try got through and only its reply was lost.
-            if name.encode() not in self._connection.request("/v1/models"):
+            if not self._is_loaded(name):
                 raise UserError(
                     f"{error}\nThe server needs {self._api.launch_options}, and must be able to read {self._folder} "
                     "(rollout.adapter_dir)."
@@ -111,13 +115,54 @@ class ServerSampler:
         if name is None:
             return
         try:
-            with suppress(RefusedError):  # a restarted server no longer knows it
-                self._connection.request(self._api.unload_route, {"lora_name": name}, best_effort=best_effort)
+            self._connection.request(self._api.unload_route, {"lora_name": name}, best_effort=best_effort)
+        except RefusedError as error:
+            if self._may_be_loaded(name):  # A restarted server no longer knows it, and refuses too.
+                self._warn_of_unload(name, error)
+        except UserError as error:
+            self._warn_of_unload(name, error)
+            raise
         finally:
             with suppress(OSError):
                 for path in self._folder.glob(f"*{name}*"):  # with the hidden folder of an export that was cut short
                     shutil.rmtree(path, ignore_errors=True)
                 self._name_file.unlink()
+
+    def _warn_of_unload(self, name: str, error: UserError) -> None:
+        log(
+            f"warning: The adapter {name} could not be unloaded, and may still take up the server's memory. "
+            f"Unload it through {self._api.unload_route}, or restart the server. {error}"
+        )
+
+    def _is_loaded(self, name: str, *, best_effort: bool = False) -> bool:
+        return name.encode() in self._connection.request("/v1/models", best_effort=best_effort)
+
+    def _may_be_loaded(self, name: str) -> bool:
+        """Returns False only if the server answers, and does not list the adapter."""
+        with suppress(UserError):
+            return self._is_loaded(name, best_effort=True)
+        return True
+
+    def _generate_or_reload(self, rows: Sequence[tuple[Request, int]], decoding: Decoding) -> dict[int, Completion]:
+        """Samples `rows`. If the server has forgotten the adapter, as after a restart, loads it again, once."""
+        assert self._adapter is not None, "update comes before sample"
+        forgotten = f"The rollout server at {self._connection.url} no longer has the adapter {self._adapter}."
+        try:
+            return self._generate_all(rows, decoding)
+        except RefusedError:
+            if self._may_be_loaded(self._adapter):
+                raise
+        log(f"warning: {forgotten} Loading it again.")
+        self._load(self._adapter)
+        try:
+            return self._generate_all(rows, decoding)
+        except RefusedError as error:
+            if self._may_be_loaded(self._adapter):
+                raise
+            raise UserError(
+                f"{error}\n{forgotten} Check that it does not restart or evict adapters, and that rollout.url is one "
+                "server and not a load balancer."
+            ) from None
 
     def _generate_all(self, rows: Sequence[tuple[Request, int]], decoding: Decoding) -> dict[int, Completion]:
         """Samples each (request, seed) in `rows` concurrently, and returns the completions by their index."""
@@ -137,7 +182,7 @@ class ServerSampler:
         return completions
 
     def _generate(self, request: Request, seed: int, decoding: Decoding) -> Completion:
-        assert self._adapter is not None, "update comes before sample"
+        assert self._adapter is not None
         api = self._api
         connection = self._connection
         body = api.request_body(self._adapter, request.token_ids.tolist(), seed, decoding)
@@ -146,12 +191,22 @@ class ServerSampler:
             tokens, logprobs, reason = api.parse_reply(reply)
             completion = Completion(np.array(tokens, np.int64), np.array(logprobs, np.float32), reason == "length")
             if reason in ("stop", "length") and self._is_valid(completion, decoding):
+                self._check_stop_token(completion, decoding)
                 return completion
         raise UserError(
             f"The rollout server at {connection.url} did not return a finished completion with this model's token ids "
             f"and their log-probabilities. Check its log, and that it is a recent {api.name}. "
             f"It said: {connection.excerpt(str(reply))}"
         )
+
+    def _check_stop_token(self, completion: Completion, decoding: Decoding) -> None:
+        """Raises if a completion stopped without a stop token. Its last token would pass for one, and be lost."""
+        if not completion.truncated and (last := int(completion.token_ids[-1])) not in decoding.stop_token_ids:
+            raise UserError(
+                f"The rollout server at {self._connection.url} stopped a completion at token {last}, which is not a "
+                f"stop token ({sorted(decoding.stop_token_ids)}). It must return the stop token, or the model cannot "
+                "learn to stop. Check that it serves this model, with no stop strings or stop tokens of its own."
+            )
 
     def _is_valid(self, completion: Completion, decoding: Decoding) -> bool:
         """Tells whether a reply's length is possible, its tokens in the vocabulary and its log-probabilities finite."""

@@ -64,6 +64,7 @@ class LoopbackServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.loaded, self.models, self.faults, self.routes = set(), {}, {}, []
         self.ignores_adapters, self.num_active, self.most_active = False, 0, 0
+        self.seconds_per_byte = 0
         self.model_lock, self.count_lock = threading.Lock(), threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -132,7 +133,9 @@ class _Handler(BaseHTTPRequestHandler):
         for header in headers:
             self.send_header(*header)
         self.end_headers()
-        self.wfile.write(data)
+        for piece in [bytes([byte]) for byte in data] if server.seconds_per_byte else [data]:
+            time.sleep(server.seconds_per_byte)
+            self.wfile.write(piece)
 
     do_GET = do_POST
 

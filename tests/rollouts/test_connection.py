@@ -42,6 +42,13 @@ def test_a_redirect_is_reported_and_not_followed(server, bystander):
     assert not bystander.routes
 
 
+def test_the_timeout_holds_for_a_whole_request_and_not_for_each_read(server):
+    server.seconds_per_byte = 0.05
+    server.faults = {"/v1/models": [lambda _: (200, " " * 200)]}
+    with pytest.raises(UserError, match=r"no whole reply came within 0.5 s.*raise rollout.timeout"):
+        Connection(server.url, "VLLM_API_KEY", timeout=0.5, retries=0).request("/v1/models")
+
+
 def test_a_path_in_the_url_comes_before_the_route(server):
     with pytest.raises(UserError, match="404"):
         connect(f"{server.url}/team/v1/").request("/v1/models")

@@ -97,6 +97,11 @@ def without(field, value=None):
     return lambda reply: (200, {"choices": [reply[1]["choices"][0] | {field: value}]})
 
 
+def stopped_at(token):
+    choice = {"token_ids": [token], "logprobs": {"token_logprobs": [-1.0]}, "finish_reason": "stop"}
+    return lambda _: (200, {"choices": [choice]})
+
+
 @pytest.mark.parametrize(
     ("fault", "tries", "message"),
     [
@@ -106,6 +111,7 @@ def without(field, value=None):
         (without("token_ids"), 1, "token ids"),
         (without("logprobs", {"token_logprobs": []}), 1, "log-probabilities"),
         (without("finish_reason", "abort"), 1, "finished completion"),
+        (stopped_at(17), 1, "token 17, which is not a stop token"),
     ],
 )
 def test_a_bad_reply_is_an_error_and_is_not_trained_on(fault, tries, message, server, recipe_for, monkeypatch):
@@ -115,6 +121,34 @@ def test_a_bad_reply_is_an_error_and_is_not_trained_on(fault, tries, message, se
         with pytest.raises(UserError, match=message):
             task.train_step(1, lr=1e-2)
         assert task.engine.optimizer_state().num_updates == 0
+
+
+def forget(server):
+    def fault(reply):
+        server.loaded.clear()
+        return reply
+
+    return fault
+
+
+def test_an_adapter_that_the_server_forgets_is_loaded_again_once(server, recipe_for, capsys):
+    server.faults = {"/v1/load_lora_adapter": [forget(server)]}
+    with started(recipe_for(server, batch_size=1)) as task:
+        assert task.train_step(1, lr=1e-2).metrics["logprob_gap"] < 1e-4
+        assert "no longer has the adapter" in capsys.readouterr().out
+        server.faults = {"/v1/load_lora_adapter": [forget(server)] * 2}
+        with pytest.raises(UserError, match=r"no longer has the adapter .* load balancer"):
+            task.train_step(2, lr=1e-2)
+    assert "could not be unloaded" not in capsys.readouterr().out
+
+
+def test_a_failed_unload_is_reported(server, recipe_for, capsys):
+    with started(recipe_for(server)) as task:
+        task.train_step(1, lr=1e-2)
+        (name,) = server.loaded
+        server.faults = {"/v1/unload_lora_adapter": [lambda _: server.loaded.add(name) or (400, "in use")]}
+        task.train_step(2, lr=1e-2)
+    assert re.search(f"{name} could not be unloaded.*400: in use", capsys.readouterr().out)
 
 
 def test_a_silent_server_times_out(server, recipe_for):
