@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import TextIO
 
-from lora_bridge.data.rows import MAX_ROW_CHARS, Row, RowError, too_large
+from lora_bridge.data.rows import MAX_ROW_CHARS, Row, RowError, too_large, warn_once
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 50
@@ -88,6 +88,8 @@ def read_table_rows(stream: TextIO, name: str, is_header: HeaderTest) -> Iterato
     if not top:
         return
     start, delimiter = _find_header(top, is_header)
+    if titles := [line.strip() for line in top[:start] if line.strip() and not line.startswith("sep=")]:
+        warn_once(f"{name} has its header on line {start + 1}. What is above it is left out: {titles[0][:60]!r}.")
 
     def lines() -> Iterator[str]:
         stream.seek(0)

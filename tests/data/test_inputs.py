@@ -102,6 +102,12 @@ def test_quotes_in_a_tsv_from_a_spreadsheet_are_not_text(tmp_path):
     assert read_values(tmp_path / "sheet.tsv") == [{"question": '"Hi" he said', "answer": "a, b"}]
 
 
+def test_lines_above_the_header_are_reported(tmp_path, capsys):
+    write(tmp_path / "title.csv", FORMS["title.csv"])
+    assert read_values(tmp_path / "title.csv") == ROWS
+    assert "header on line 3. What is above it is left out: 'My questions, 2024,'" in capsys.readouterr().out
+
+
 def test_a_text_file_gives_a_row_for_each_line(tmp_path):
     lines = ['[1] "One", two; three', "Text", "\tIndented. "]
     write(tmp_path / "corpus.txt", "\r\n\r\n".join(lines))
