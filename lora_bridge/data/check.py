@@ -5,7 +5,7 @@ from typing import Any
 
 from lora_bridge.data.row_type import RowType
 from lora_bridge.data.sources import DatasetSource, find_sources
-from lora_bridge.data.template import read_template_file
+from lora_bridge.data.template_source import read_template_file
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import DataSection
 

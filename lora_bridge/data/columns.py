@@ -13,7 +13,11 @@ _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "problem", "query")
 _COMPLETIONS = ("completion", "output", "response", "answer", "solution")
 # In order of preference: a data set with a short answer and a worked solution is graded on the answer.
-_LABELS = ("label", "reward_model", "ground_truth", "final_answer", "answer", "solution", *_COMPLETIONS[:3])
+LABELS = ("label", "reward_model", "ground_truth", "final_answer", "answer", "solution", *_COMPLETIONS[:3])
+PREFERENCE_ROW = (
+    "fields 'chosen' and 'rejected' make this a preference row, and SFT learns one answer. To learn the better one, "
+    "set data.columns.completion=chosen, or data.columns.messages=chosen if that holds the whole conversation."
+)
 _CONFLICTING_ROLES = "data.columns can name messages or prompt, with a completion, or else text. Keep one of these."
 
 
@@ -23,7 +27,7 @@ class ColumnRoles:
 
     messages: str | None = None
     prompt: str | None = None
-    context: str | None = None
+    context: tuple[str, ...] = ()
     completion: str | None = None
     text: str | None = None
     label: str | None = None
@@ -84,8 +88,16 @@ def _usual_prompt(names: Collection[str]) -> str | None:
     return _usual_column(names, _PROMPTS, "prompt") or _usual_column(names, ("input",), "prompt")
 
 
-def _usual_context(names: Collection[str], prompt: str) -> str | None:
-    return next((name for name in ("input", "context") if name in names and name != prompt), None)
+def _usual_context(names: Collection[str], prompt: str | None) -> tuple[str, ...]:
+    """Returns the columns that go with the prompt. Beside a conversation, `input` is most often a copy of its start."""
+    return tuple(
+        name for name in (("input", "context") if prompt else ("context",)) if name in names and name != prompt
+    )
+
+
+def exchange_keys(names: Collection[str]) -> tuple[str | None, str | None]:
+    """Returns those of `names` that are common for a prompt and for a completion."""
+    return _usual_prompt(names), usual_completion(names)
 
 
 def _no_column_for(role: str, names: Collection[str], settable_roles: Collection[str]) -> RowError:
@@ -113,13 +125,15 @@ def find_sft_columns(names: tuple[str, ...], columns: ColumnsSection) -> ColumnR
     if not (messages or prompt or (completion and any(name in free for name in _PROMPTS))):
         messages = _usual_column(free, _MESSAGES, "messages")
     if messages:
-        return ColumnRoles(messages=messages, completion=completion)
+        return ColumnRoles(messages=messages, context=_usual_context(free, None), completion=completion)
     prompt = prompt or _usual_prompt(free)
     completion = completion or usual_completion(free)
     if prompt and completion:
         return ColumnRoles(prompt=prompt, context=_usual_context(free, prompt), completion=completion)
     if "text" in free and not (prompt or completion):
         return ColumnRoles(text="text")
+    if "chosen" in free and "rejected" in free:
+        raise RowError(PREFERENCE_ROW)
     raise _no_column_for("completion" if prompt else "prompt", names, named)
 
 
@@ -133,11 +147,11 @@ def find_prompt_columns(names: tuple[str, ...], columns: ColumnsSection) -> Colu
     if messages and prompt:
         raise RowError(_CONFLICTING_ROLES)
     free = [name for name in names if name not in named.values()]
-    label = label or next((name for name in _LABELS if name in free), None)
+    label = label or next((name for name in LABELS if name in free), None)
     if not (messages or prompt):
         messages = _usual_column(free, _MESSAGES, "messages")
     if messages:
-        return ColumnRoles(messages=messages, label=label)
+        return ColumnRoles(messages=messages, context=_usual_context(free, None), label=label)
     if prompt := prompt or _usual_prompt(free):
         return ColumnRoles(prompt=prompt, context=_usual_context(free, prompt), label=label)
     raise _no_column_for("prompt", names, named)
@@ -156,7 +170,7 @@ def check_no_field_lost(row: tuple[str, ColumnRoles], other_row: tuple[str, Colu
     where, roles = row
     elsewhere, other = other_row
     lacking = None
-    if roles.prompt and roles.prompt == other.context:
+    if roles.prompt and roles.prompt in other.context:
         lacking = other.prompt
     elif roles.prompt and not roles.label:
         lacking = other.label

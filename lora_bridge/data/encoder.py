@@ -9,6 +9,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lora_bridge.data.escapes import MARK, unescape
+from lora_bridge.data.report import Remark
 from lora_bridge.errors import UserError
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class Rendered(NamedTuple):
 
     text: str  # still with the marks of `escapes`
     spans: Sequence[Span] = ()  # the characters to supervise
+    remarks: Sequence[Remark] = ()  # on what the text lacks of its row
 
 
 def special_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:
@@ -60,9 +62,9 @@ class Encoder:
 
     def encode(self, batch: Sequence[Rendered]) -> Iterator[tuple[list[int], bytearray]]:
         """Yields each text's token ids, and a mask that is 1 for each token that overlaps a span."""
-        plain = [unescape(text) if MARK in text else (text, []) for text, _ in batch]
+        plain = [unescape(text) if MARK in text else (text, []) for text, _, _ in batch]
         encodings = self._backend.encode_batch([text for text, _ in plain], add_special_tokens=False)
-        for (_, spans), (text, marks), encoding in zip(batch, plain, encodings, strict=True):
+        for (_, spans, _), (text, marks), encoding in zip(batch, plain, encodings, strict=True):
             ids, offsets = encoding.ids, encoding.offsets
             if marks:
                 spans = [(start - bisect_left(marks, start), end - bisect_left(marks, end)) for start, end in spans]

@@ -4,12 +4,15 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from lora_bridge.data.columns import ColumnRoles, cell, usual_completion, with_plain_names
-from lora_bridge.data.messages import Conversation, as_conversation, as_objects, as_structure, as_text
+from lora_bridge.data.background import add_context, add_history
+from lora_bridge.data.cells import as_flag, as_structure, as_text, is_filled
+from lora_bridge.data.columns import LABELS, ColumnRoles, cell, usual_completion
+from lora_bridge.data.messages import INSTRUCTION_ROLES, Conversation, as_conversation, holds_messages, spells_messages
+from lora_bridge.data.refusals import refuse_unlearnable
 from lora_bridge.data.rows import RowError
+from lora_bridge.data.tools import read_tools
 from lora_bridge.recipe.schema import DataSection
 
-_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:', re.IGNORECASE)
 _GSM8K_ANSWER = re.compile(r"(?:^|\s)#### *(\S.*)\Z")
 
 
@@ -19,67 +22,59 @@ class Question(NamedTuple):
     conversation: Conversation
     label: str | None
     fields: dict[str, Any]
-
-
-def _holds_messages(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(_MESSAGES_AS_TEXT.match(value))
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and not {"role", "from"}.isdisjoint(with_plain_names(first))
+    drops_answer: bool = False  # The row closed with an answer that is not its label.
 
 
 def _column_as_turns(values: dict[str, Any], column: str, role: str) -> Conversation:
     """Reads a column that holds either a list of messages or the text of one message from `role`."""
     value = cell(values, column)
-    if _holds_messages(value):
+    if holds_messages(value):
         return as_conversation(value, column)
     text = as_text(value, column)
     return Conversation([{"role": role, "content": text}], [role == "assistant" and bool(text.strip())])
 
 
-def _optional_text(values: dict[str, Any], column: str | None) -> str:
-    value = values.get(column) if column else None
-    text = "" if value is None or value != value else as_text(value, str(column))
-    return text if text.strip() else ""
+def _add_system_prompt(conversation: Conversation, values: dict[str, Any], default: str | None) -> None:
+    """Gives the row's system prompt, or else the recipe's, to a conversation that has no instructions of its own."""
+    if any(message["role"] in INSTRUCTION_ROLES for message in conversation.messages):
+        return
+    texts = (as_text(values[name], name) for name in ("system", "system_prompt") if is_filled(values.get(name)))
+    if system := next(filter(str.strip, texts), default):
+        conversation.insert(0, Conversation([{"role": "system", "content": system}], [False]))
 
 
-def _alpaca_history(values: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns the earlier turns in an Alpaca row's `history` column as messages."""
-    pairs = as_structure(values.get("history"), "history") or []
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise RowError("field 'history' must be a list of [instruction, response] pairs.")
-    return [
-        {"role": role, "content": as_text(text, "history")}
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+def _template_variables(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns the variables that a row sets for the template: TRL's `chat_template_kwargs`, and two common columns."""
+    variables = {}
+    if is_filled(values.get("reasoning_effort")):
+        variables["reasoning_effort"] = values["reasoning_effort"]
+    if "enable_thinking" in values and as_flag(values.get("enable_thinking")) is not None:
+        variables["enable_thinking"] = as_flag(values["enable_thinking"])
+    if "chat_template_kwargs" in values:
+        given = as_structure(values["chat_template_kwargs"], "chat_template_kwargs") or {}
+        if not isinstance(given, dict):
+            raise RowError("field 'chat_template_kwargs' must be an object, such as {\"enable_thinking\": false}.")
+        variables |= {name: value for name, value in given.items() if value is not None}
+    return variables
 
 
 def _build_conversation(values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Conversation:
-    """Assembles a row's messages, or its prompt and completion, with any system prompt and tools."""
+    """Assembles a row's messages, or its prompt and completion, with all that goes with them."""
     if roles.prompt:
-        messages = _column_as_turns(values, roles.prompt, "user").messages
-        is_object = roles.context and isinstance(values[roles.context], dict)
-        if not is_object and (context := _optional_text(values, roles.context)):
-            messages[-1]["content"] = "\n\n".join(filter(None, [messages[-1]["content"], context]))
-        if len(messages) == 1 and not messages[0]["content"].strip():
-            raise RowError(f"field {roles.prompt!r} is empty. Fill it, or remove the row.")
-        if roles.prompt == "instruction":
-            messages = _alpaca_history(values) + messages
-        answer = _column_as_turns(values, roles.completion, "assistant") if roles.completion else Conversation([], [])
-        conversation = Conversation(messages + answer.messages, [False] * len(messages) + answer.trained)
+        conversation = _column_as_turns(values, roles.prompt, "user")
+        conversation.trained = [False] * len(conversation.messages)
     else:
         assert roles.messages
         conversation = as_conversation(cell(values, roles.messages), roles.messages)
-    system = _optional_text(values, "system") or _optional_text(values, "system_prompt") or section.system_prompt
-    if system and not any(message["role"] in ("system", "developer") for message in conversation.messages):
-        conversation.messages.insert(0, {"role": "system", "content": system})
-        conversation.trained.insert(0, False)
-    if tools := as_structure(values.get("tools"), "tools"):
-        conversation.tools = [
-            tool if "function" in tool else {"type": "function", "function": tool}
-            for tool in as_objects(tools, "tools")
-        ]
+    add_context(conversation, values, roles)
+    if roles.prompt and len(conversation.messages) == 1 and not conversation.messages[0]["content"].strip():
+        raise RowError(f"field {roles.prompt!r} is empty. Fill it, or remove the row.")
+    add_history(conversation, values, roles)
+    if roles.prompt and roles.completion:
+        conversation.insert(len(conversation.messages), _column_as_turns(values, roles.completion, "assistant"))
+    _add_system_prompt(conversation, values, section.system_prompt)
+    conversation.tools = read_tools(values)
+    conversation.variables = _template_variables(values)
     return conversation
 
 
@@ -87,6 +82,7 @@ def parse_sft_example(values: dict[str, Any], roles: ColumnRoles, section: DataS
     """Returns the conversation or the plain text that a row gives to train on."""
     if roles.text:
         return as_text(cell(values, roles.text), roles.text)
+    refuse_unlearnable(values, roles, section.columns)
     conversation = _build_conversation(values, roles, section)
     if roles.messages:
         _add_answer(conversation, values, roles)
@@ -101,14 +97,12 @@ def _add_answer(conversation: Conversation, values: dict[str, Any], roles: Colum
         return
     filled = [name for name, value in values.items() if value is not None and name != roles.messages]
     if column := roles.completion or usual_completion(filled):
-        answer = _column_as_turns(values, column, "assistant")
-        conversation.messages.extend(answer.messages)
-        conversation.trained.extend(answer.trained)
+        conversation.insert(len(conversation.messages), _column_as_turns(values, column, "assistant"))
 
 
 def _as_label(value: Any, field: str) -> str | None:
     """Converts a column's value to the text that rewards compare with, or to None if it is empty."""
-    if isinstance(value, list) and _holds_messages(value):
+    if (isinstance(value, list) or (isinstance(value, str) and spells_messages(value))) and holds_messages(value):
         value = as_conversation(value, field).messages[-1]["content"]
     elif isinstance(value, list) and len(value) == 1 and not isinstance(value[0], list | dict):
         value = value[0]
@@ -124,10 +118,11 @@ def _as_label(value: Any, field: str) -> str | None:
 def parse_question(values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Question:
     """Returns a row's prompt and label. A closing assistant message is removed, and is the label if no column is."""
     conversation = _build_conversation(values, roles, section)
-    label = None
+    answer = None
     if conversation.messages[-1]["role"] == "assistant":
         conversation.trained.pop()
-        label = _as_label(conversation.messages.pop()["content"], "content")
+        answer = conversation.messages.pop()
+    label = answer_label = _as_label(answer["content"], "content") if answer else None
     asked = [message["content"] for message in conversation.messages if message["role"] == "user"]
     if not asked:
         raise RowError(f"field {roles.messages or roles.prompt!r} has no user message. Add one.")
@@ -138,5 +133,11 @@ def parse_question(values: dict[str, Any], roles: ColumnRoles, section: DataSect
         label = _as_label(value, roles.label)
         if label is None and roles.label != "reward_model":  # verl leaves it out where a model gives the reward.
             raise RowError(f"field {roles.label!r} is empty. Give the label, or remove the row.")
+    # A row that has lost its label must not pass for one that has none, or be graded on its worked solution.
+    if label is None or (roles.label == "solution" and not (section.columns.label or section.columns.completion)):
+        preferred = LABELS[: LABELS.index(roles.label)] if roles.label in LABELS else LABELS
+        if empty := next((name for name in preferred if name in values and not is_filled(values.get(name))), None):
+            raise RowError(f"field {empty!r} is empty. Give the label, or remove the row.")
+    drops_answer = answer is not None and (answer_label not in (None, label) or len(answer) > 2)
     fields = {name: value for name, value in values.items() if name not in (roles.messages, roles.prompt)}
-    return Question(conversation, label, {**fields, "prompt": asked[-1]})
+    return Question(conversation, label, {**fields, "prompt": asked[-1]}, drops_answer)

@@ -1,22 +1,35 @@
 """Converts chat messages from OpenAI's or ShareGPT's format to the form that chat templates read."""
 
-from dataclasses import dataclass
-from decimal import Decimal
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
+from lora_bridge.data.cells import as_flag, as_objects, as_text, as_text_or_json, holds_parts, is_filled
 from lora_bridge.data.columns import with_plain_names
-from lora_bridge.data.json_rows import parse_json_cell
-from lora_bridge.data.rows import RowError, check_limits, plain_name
+from lora_bridge.data.rows import RowError, plain_name
+from lora_bridge.data.tools import as_tool_call
 
 Message = dict[str, Any]
 
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+INSTRUCTION_ROLES = ("system", "developer")
+_CALLERS = ("function_call", "tool_call")  # The content of such a message is its call.
+ROLES = {
+    **{role: role for role in (*INSTRUCTION_ROLES, "user", "assistant", "tool")},
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", *_CALLERS), "assistant"),
     **dict.fromkeys(("function", "observation", "ipython", "tool_response", "function_response"), "tool"),
 }
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# The keys that say whether a turn is learnt, each with the value that says it is.
+_LOSS_FLAGS = {
+    **dict.fromkeys(("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training"), True),
+    "masked": False,
+}
+_JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from)"\s*:', re.IGNORECASE)
+_SPELT_MESSAGES = re.compile(
+    rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE | re.DOTALL
+)
+_PYTHON_MESSAGES = re.compile(r"\s*\[\s*\{\s*'(role|content|from|value|name)'\s*:", re.IGNORECASE)
 
 
 @dataclass
@@ -26,97 +39,100 @@ class Conversation:
     messages: list[Message]
     trained: list[bool]  # for each message, whether the loss covers it
     tools: list[Any] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template, over `data.template_args`
+    unused_keys: list[str] = field(default_factory=list)  # of the row's messages, that no template gets to see
+
+    def insert(self, index: int, other: "Conversation", *, trained: bool = True) -> None:
+        """Inserts the messages of `other` before `index`. They keep their loss flags only if `trained` is set."""
+        self.messages[index:index] = other.messages
+        self.trained[index:index] = other.trained if trained else [False] * len(other.trained)
+        self.unused_keys += other.unused_keys
+
+    def num_instructions(self) -> int:
+        """Returns the number of system and developer messages with which the conversation starts."""
+        others = (index for index, message in enumerate(self.messages) if message["role"] not in INSTRUCTION_ROLES)
+        return next(others, len(self.messages))
 
 
-def as_text(value: Any, field: str) -> str:
-    """Converts a string, a number or a list of text parts to a string. `field` names the value in errors."""
+def holds_messages(value: Any) -> bool:
+    """Tells whether a cell is meant as messages, and not as the text of one."""
     if isinstance(value, str):
-        if not value.isascii():
-            check_unicode(value, f"field {field!r}")
-        return value
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    if isinstance(value, int | float | Decimal) and value == value:  # NaN is how pandas writes a missing value.
-        return str(value)
-    if isinstance(value, list):
-        return "".join(_part_text(part, f"{field}[{index}]", len(value)) for index, part in enumerate(value))
-    found = "missing" if value is None or isinstance(value, float) else f"a {type(value).__name__}"
-    raise RowError(f"field {field!r} is {found}. Give it text.")
+        return bool(_JSON_MESSAGES.match(value) or (_PYTHON_MESSAGES.match(value) and spells_messages(value)))
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and not {"role", "from"}.isdisjoint(with_plain_names(first))
 
 
-def check_unicode(text: str, subject: str) -> None:
-    """Raises if `text` holds bytes that were not valid UTF-8, which the file reader lets through as surrogates."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        near = text[max(0, error.start - 15) : error.end + 15]
-        raise RowError(f"{subject} is not valid UTF-8, near {near!r}. Save the file as UTF-8.") from None
+def spells_messages(text: str) -> bool:
+    """Tells whether a text is a list of objects that names a speaker, as JSON or as Python prints it."""
+    return bool(_SPELT_MESSAGES.match(text))
 
 
-def _part_text(part: Any, field: str, num_parts: int) -> str:
-    if not isinstance(part, dict):
-        if num_parts > 1:  # Alternative answers, or pieces of one?
-            raise RowError(f"field {field!r} is one of several values. Give one text, or {{type, text}} parts.")
-        return as_text(part, field)
-    part = with_plain_names(part)
-    kind = plain_name(str(part.get("type", "text")))
-    if kind not in ("text", "input_text", "output_text"):
-        raise RowError(f"field {field!r} is a part of type {kind!r}. Only text can be trained on.")
-    return as_text(part.get("text"), f"{field}.text")
+def _take(message: Message, key: str, other_key: str) -> Any:
+    """Removes and returns the value of `key`, or else of `other_key`. If both hold something, the other one stays."""
+    if key not in message:
+        return message.pop(other_key, None)
+    if other_key in message and not is_filled(message[key]):
+        del message[key]
+        return message.pop(other_key)
+    return message.pop(key)
 
 
-def as_structure(value: Any, field: str) -> Any:
-    """Returns `value` as a list or dict, parsing it first if it was saved as JSON text."""
-    if not isinstance(value, str):
-        return value
-    parsed = parse_json_cell(value, field) if value.strip() else None
-    check_limits(parsed)
-    return parsed
+def _take_reasoning(message: Message, field: str, unused_keys: list[str]) -> str:
+    thoughts = {key: as_text(message.pop(key), f"{field}.{key}") for key in _REASONING_KEYS if key in message}
+    reasoning = next(filter(None, thoughts.values()), "")
+    unused_keys += [key for key, thought in thoughts.items() if thought and thought != reasoning]
+    return reasoning
 
 
-def as_objects(value: Any, field: str) -> list[dict[str, Any]]:
-    """Returns `value` as a list of dicts. It may also be a single dict, or JSON text."""
-    value = as_structure(value, field)
-    objects = [value] if isinstance(value, dict) else value
-    if not isinstance(objects, list) or not all(isinstance(item, dict) for item in objects):
-        raise RowError(f"field {field!r} must be a list of objects, [{{...}}, ...].")
-    return objects
+def _take_loss_flags(message: Message, role: str, field: str, unused_keys: list[str]) -> bool:
+    """Removes a message's loss flags, and returns whether all of them let it be learnt."""
+    allowed = True
+    for key in [key for key in message if key in _LOSS_FLAGS]:
+        value = message.pop(key)
+        flag = as_flag(value)
+        if flag is None and is_filled(value):
+            learnt = int(_LOSS_FLAGS[key])
+            raise RowError(
+                f"field '{field}.{key}' is {value!r}. Use {learnt} to train on the message, or {1 - learnt}."
+            )
+        if flag == _LOSS_FLAGS[key] and role != "assistant":  # Only the assistant's turns can be learnt.
+            unused_keys.append(key)
+        allowed &= flag in (None, _LOSS_FLAGS[key])
+    return allowed
 
 
-def _tool_call(call: dict[str, Any], field: str) -> dict[str, Any]:
-    function = call.get("function") or call
-    if not isinstance(function, dict):
-        raise RowError(f"field '{field}.function' must be an object with a name and arguments.")
-    # OpenAI's format has the arguments as JSON text, which templates would put in quotes a second time.
-    arguments = as_structure(function.get("arguments"), f"{field}.arguments") or {}
-    name = as_text(function.get("name"), f"{field}.name")
-    identity = {"id": call["id"]} if call.get("id") else {}
-    return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+def _content_text(content: Any, role: str, field: str, unused_keys: list[str]) -> str:
+    text = as_text_or_json(content, field) if role == "tool" else as_text(content, field)
+    if isinstance(content, list) and (role != "tool" or holds_parts(content)):
+        for part in (with_plain_names(part) for part in content if isinstance(part, dict)):
+            unused_keys += [f"content.{key}" for key in part if key not in ("type", "text") and is_filled(part[key])]
+    return text
 
 
-def _message(raw: dict[str, Any], field: str) -> tuple[Message, bool]:
+def _message(raw: dict[str, Any], field: str, unused_keys: list[str]) -> tuple[Message, bool]:
     """Returns one message in the templates' form, and whether the loss covers it."""
     message = {key: value for key, value in with_plain_names(raw).items() if value is not None}
-    speaker = plain_name(as_text(message.pop("role", message.pop("from", None)), f"{field}.role"))
-    if speaker not in _ROLES:
+    speaker = plain_name(as_text(_take(message, "role", "from"), f"{field}.role"))
+    if speaker not in ROLES:
         raise RowError(f"field '{field}.role' is {speaker!r}. Use system, developer, user, assistant or tool.")
-    content = message.pop("content", message.pop("value", None))
-    calls = message.pop("tool_calls", message.pop("function_call", None))
-    if speaker == "function_call":
-        content, calls = None, content
+    role = ROLES[speaker]
+    content = _take(message, "content", "value")
+    calls = _take(message, "tool_calls", "function_call")
+    if speaker in _CALLERS and not calls:
+        calls = content
+        content = None
+    allowed = _take_loss_flags(message, role, field, unused_keys) if message else True
+    reasoning = _take_reasoning(message, field, unused_keys) if message else ""
     if calls and (calls := as_objects(calls, f"{field}.tool_calls")):
-        message["tool_calls"] = [_tool_call(call, f"{field}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    thoughts = [as_text(message.pop(key), f"{field}.{key}") for key in _REASONING_KEYS if key in message]
-    if reasoning := next(filter(None, thoughts), None):
+        message["tool_calls"] = [
+            as_tool_call(call, f"{field}.tool_calls[{index}]", unused_keys) for index, call in enumerate(calls)
+        ]
+    if reasoning:
         message["reasoning_content"] = message["thinking"] = reasoning  # Qwen's name, and gpt-oss's.
     if content is None and (calls or reasoning):
         content = ""
-    content = as_text(content, f"{field}.content")
-    weight = message.pop("weight", 1)
-    if weight not in (0, 1):
-        raise RowError(f"field '{field}.weight' is {weight!r}. Use 1 to train on the message, or 0.")
-    role = _ROLES[speaker]
-    trained = role == "assistant" and weight == 1 and bool(content.strip() or calls or reasoning)
+    content = _content_text(content, role, f"{field}.content", unused_keys)
+    trained = role == "assistant" and allowed and bool(content.strip() or calls or reasoning)
     return {"role": role, "content": content, **message}, trained
 
 
@@ -125,5 +141,6 @@ def as_conversation(value: Any, field: str) -> Conversation:
     raw_messages = as_objects(value, field)
     if not raw_messages:
         raise RowError(f"field {field!r} has no messages. Add some, or remove the row.")
-    pairs = [_message(raw, f"{field}[{index}]") for index, raw in enumerate(raw_messages)]
-    return Conversation([message for message, _ in pairs], [trained for _, trained in pairs])
+    unused_keys: list[str] = []
+    pairs = [_message(raw, f"{field}[{index}]", unused_keys) for index, raw in enumerate(raw_messages)]
+    return Conversation([message for message, _ in pairs], [trained for _, trained in pairs], unused_keys=unused_keys)

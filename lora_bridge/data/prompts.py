@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lora_bridge.data.columns import ColumnRoles, find_prompt_columns
 from lora_bridge.data.encoder import Rendered
 from lora_bridge.data.examples import Question, parse_question
+from lora_bridge.data.files import without_nulls
 from lora_bridge.data.row_type import RowType
 from lora_bridge.data.splits import TOO_LONG, Split, load_splits
 from lora_bridge.data.store import Record
@@ -44,6 +45,7 @@ class _PromptRows(RowType[Question, Prompt]):
 
     cache_name = "_PromptTask"
     always_reported = (TOO_LONG,)
+    unused_columns = "columns that only a reward can read"
 
     def find_columns(self, names: tuple[str, ...], columns: ColumnsSection) -> ColumnRoles:
         return find_prompt_columns(names, columns)
@@ -52,15 +54,25 @@ class _PromptRows(RowType[Question, Prompt]):
         return parse_question(values, roles, section)
 
     def render(self, template: Template, example: Question) -> Rendered:
-        return template.render_prompt(example.conversation)
+        rendered = template.render_prompt(example.conversation)
+        if example.drops_answer:
+            return rendered._replace(
+                remarks=[*rendered.remarks, "end with an answer that is not all used as the label"]
+            )
+        return rendered
 
     def to_record(self, example: Question, token_ids: list[int], mask: bytearray, max_length: int) -> Record:
         extra = json.dumps([example.label, example.fields], default=str).encode()
         # A cut keeps the end, which has the generation prompt.
-        return Record(token_ids[-max_length:], extra, json.dumps(example.label).encode())
+        return Record(token_ids[-max_length:], extra, json.dumps(example.label).encode(), _canonical(example.fields))
 
     def from_record(self, token_ids: NDArray[np.int64], extra: bytes) -> Prompt:
         return Prompt(token_ids, *json.loads(extra))
+
+
+def _canonical(fields: dict[str, Any]) -> bytes:
+    """Returns a row's fields as bytes that do not depend on their order, or on nulls that a file format adds."""
+    return json.dumps(without_nulls(fields), default=str, sort_keys=True).encode()
 
 
 PROMPT_ROWS = _PromptRows()

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from lora_bridge.data.cells import Cells, is_filled
 from lora_bridge.data.columns import ColumnRoles, check_no_field_lost, has_usual_names, with_plain_names
 from lora_bridge.data.encoder import Rendered
 from lora_bridge.data.rows import RowError, check_limits, plain_name
@@ -31,6 +32,8 @@ class RowType(ABC, Generic[Example, Item]):
     cache_name: str
     # The reasons for dropping a row that a split's summary shows even when their count is 0.
     always_reported: tuple[str, ...]
+    # What the summary calls the columns that `parse` did not read.
+    unused_columns = "unused columns"
 
     @abstractmethod
     def find_columns(self, names: tuple[str, ...], columns: ColumnsSection) -> ColumnRoles:
@@ -38,7 +41,10 @@ class RowType(ABC, Generic[Example, Item]):
 
     @abstractmethod
     def parse(self, values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Example:
-        """Builds the example from a row's values. Raises RowError if they cannot be used."""
+        """Builds the example from a row's values. Raises RowError if they cannot be used.
+
+        A value counts as used once it is read with `values[name]`. The summary names the other columns.
+        """
 
     @abstractmethod
     def render(self, template: Template, example: Example) -> Rendered:
@@ -52,22 +58,37 @@ class RowType(ABC, Generic[Example, Item]):
     def from_record(self, token_ids: NDArray[np.int64], extra: bytes) -> Item:
         """Builds the task's item from a cached record."""
 
-    def read(self, source: Source, section: DataSection) -> Iterator[tuple[str, Example]]:
-        """Yields each row's location, such as "train.jsonl, line 7", and its example. It needs no tokenizer."""
+    def read(self, source: Source, section: DataSection) -> Iterator[tuple[str, Example, list[str]]]:
+        """Yields each row's location, such as "train.jsonl, line 7", its example and its unused columns."""
         first: tuple[str, ColumnRoles] | None = None
         for where, raw in source.rows(partial(self._is_header, columns=section.columns)):
             try:
                 check_limits(raw)
-                values = with_plain_names(raw)
-                roles = self.find_columns(tuple(values), section.columns)
-                example = self.parse(values, roles, section)
+                roles, example, unused = self._parse_any_shape(with_plain_names(raw), section)
             except RowError as error:
                 raise error.at(where) from None
             first = first or (where, roles)
             if roles is not first[1]:
                 check_no_field_lost((where, roles), first)
                 check_no_field_lost(first, (where, roles))
-            yield where, example
+            yield where, example, unused
+
+    def _parse_any_shape(self, values: dict[str, Any], section: DataSection) -> tuple[ColumnRoles, Example, list[str]]:
+        """Parses a row, if need be without its empty columns: a table of mixed shapes gives each row all columns."""
+        try:
+            return self._parse_as(self.find_columns(tuple(values), section.columns), values, section)
+        except RowError as error:
+            try:
+                roles = self.find_columns(tuple(name for name in values if is_filled(values[name])), section.columns)
+            except RowError:
+                raise error from None
+            return self._parse_as(roles, values, section)
+
+    def _parse_as(
+        self, roles: ColumnRoles, values: dict[str, Any], section: DataSection
+    ) -> tuple[ColumnRoles, Example, list[str]]:
+        cells = Cells(values)
+        return roles, self.parse(cells, roles, section), cells.unused()
 
     def _is_header(self, cells: list[str], columns: ColumnsSection) -> bool:
         """Tells a table's header from a title above it. An ambiguous header counts, so that its error is shown."""

@@ -2,10 +2,8 @@
 
 import hashlib
 import sys
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -13,9 +11,10 @@ from numpy.typing import NDArray
 
 from lora_bridge.data.encoder import Encoder, Rendered
 from lora_bridge.data.order import permutation
+from lora_bridge.data.report import Report, Unused, located
 from lora_bridge.data.row_type import Example, Item, RowType
 from lora_bridge.data.rows import RowError
-from lora_bridge.data.sources import Source, find_sources
+from lora_bridge.data.sources import DatasetSource, FileSource, Source, find_sources
 from lora_bridge.data.store import Record, Store, cached_store
 from lora_bridge.data.template import Template
 from lora_bridge.errors import UserError
@@ -44,7 +43,23 @@ class Split(Sequence[Item]):
     _indices: range | NDArray[np.integer]
     _from_record: Callable[[NDArray[np.int64], bytes], Item]
     _counts_text: str
+    _unused_text: str
+    _source: str
     fingerprint: str
+
+    @property
+    def fields_fingerprint(self) -> str:
+        """A hash of the columns that a reward can read, which `fingerprint` does not cover."""
+        return self._store.fields_fingerprint
+
+    def lengths(self) -> NDArray[np.int64]:
+        """Returns the number of tokens that the cache holds for each row."""
+        return self._store.lengths()[np.asarray(self._indices)]
+
+    def largest_token(self) -> tuple[int, str]:
+        """Returns the largest token id in the source's rows, and the location of a row that has it."""
+        report = self._store.report
+        return report.largest_token, located(report.largest_token_row, self._source)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -64,7 +79,12 @@ class Split(Sequence[Item]):
 
     def summary(self) -> str:
         """Returns a line for the log, such as "992 rows kept, 8 too long"."""
-        return f"{len(self):,} rows kept, {self._counts_text}"
+        return f"{len(self):,} rows kept, {self._counts_text}{self._unused_text}"
+
+
+def _name_of(source: Source) -> str:
+    """Returns the path or name with which the locations of a source's rows start."""
+    return str(source.path) if isinstance(source, FileSource) else source.name
 
 
 def _batches(
@@ -73,11 +93,14 @@ def _batches(
     """Yields (location, example, rendered text) in batches, since the tokenizer is faster on many texts at once."""
     batch = []
     size = 0
-    for where, example in row_type.read(source, section):
+    for where, example, unused in row_type.read(source, section):
         try:
             rendered = row_type.render(template, example)
         except RowError as error:
             raise error.at(where) from None
+        if unused:
+            columns = [Unused(row_type.unused_columns, name) for name in unused]
+            rendered = rendered._replace(remarks=[*columns, *rendered.remarks])
         batch.append((where, example, rendered))
         size += len(rendered.text)
         if len(batch) == max_rows or size > _BATCH_CHARS:
@@ -87,11 +110,6 @@ def _batches(
     yield batch
 
 
-def _counts_text(row_type: RowType[Any, Any], counts: dict[str, int]) -> str:
-    counts = dict.fromkeys(row_type.always_reported, 0) | counts
-    return ", ".join(f"{count:,} {what}" for what, count in counts.items())
-
-
 def _records(
     row_type: RowType[Any, Any],
     source: Source,
@@ -99,15 +117,17 @@ def _records(
     template: Template,
     encoder: Encoder,
     limit: int | None,
-    counts: Counter[str],
+    report: Report,
 ) -> Iterator[Record]:
-    """Yields the records of up to `limit` rows, applying `data.too_long` and counting dropped rows in `counts`."""
-    template.counts = counts
+    """Yields the records of up to `limit` rows, applying `data.too_long` and noting what is lost in `report`."""
+    counts = report.counts
     kept = 0
     # With a limit, no row is rendered or counted beyond the last one kept.
     for batch in _batches(row_type, source, section, template, 1 if limit else _BATCH_ROWS):
         encoded = encoder.encode([rendered for _, _, rendered in batch])
-        for (where, example, _), (token_ids, mask) in zip(batch, encoded, strict=True):
+        for (where, example, rendered), (token_ids, mask) in zip(batch, encoded, strict=True):
+            if rendered.remarks:
+                report.add(rendered.remarks, where)
             too_long = len(token_ids) > section.max_length
             if too_long and section.too_long == "error":
                 raise UserError(
@@ -121,6 +141,7 @@ def _records(
             else:
                 if too_long:
                     counts[_CUT] += 1
+                report.add_tokens(record.token_ids, where)
                 yield record
                 kept += 1
                 if kept % _REPORT_EVERY_ROWS == 0:
@@ -130,8 +151,11 @@ def _records(
     if not kept:
         if not counts:
             raise UserError(f"{source} has no rows. Add some, or name other data.")
-        fix = f"Raise data.max_length ({section.max_length})." if counts[TOO_LONG] else "Rows need an answer or a text."
-        raise UserError(f"No row of {source} is left: {_counts_text(row_type, counts)}. {fix}")
+        fix = (
+            f"Raise data.max_length ({section.max_length})." if TOO_LONG in counts else "Rows need an answer or a text."
+        )
+        summary = report.counts_text(row_type.always_reported, str(source)) + report.unused_text()
+        raise UserError(f"No row of {source} is left: {summary}. {fix}")
 
 
 def load_splits(
@@ -152,11 +176,19 @@ def load_splits(
     ]
 
     def load(source: Source, limit: int | None) -> Split[Item]:
-        produce = partial(_records, row_type, source, section, template, encoder, limit)
-        store = cached_store([settings, source.content_hash(), limit], produce)
-        return Split(
-            store, range(len(store)), row_type.from_record, _counts_text(row_type, store.counts), store.fingerprint
-        )
+        content_hash = source.content_hash()
+        name = _name_of(source)
+
+        def produce(report: Report) -> Iterator[Record]:
+            yield from _records(row_type, source, section, template, encoder, limit, report)
+            report.forget_source(name)
+            # Otherwise these rows would be cached under the hash of others. `datasets` reads from a copy of its own.
+            if not isinstance(source, DatasetSource) and source.content_hash() != content_hash:
+                raise UserError(f"{source} changed while it was being read. Start again once it is complete.")
+
+        store = cached_store([settings, content_hash, limit], produce)
+        texts = (store.report.counts_text(row_type.always_reported, name), store.report.unused_text())
+        return Split(store, range(len(store)), row_type.from_record, *texts, name, store.fingerprint)
 
     train = load(train_source, None)
     if eval_source is not None:
@@ -175,9 +207,9 @@ def _hold_out(whole: Split[Item], count: int) -> tuple[Split[Item], Split[Item]]
 
     def part(indices: NDArray[np.integer], name: str, counts_text: str) -> Split[Item]:
         fingerprint = hashlib.sha256(f"{whole.fingerprint} {name} {count}".encode()).hexdigest()
-        return Split(whole._store, np.sort(indices), whole._from_record, counts_text, fingerprint)
+        return replace(whole, _indices=np.sort(indices), _counts_text=counts_text, fingerprint=fingerprint)
 
     return (
         part(order[:-count], "train", f"{whole._counts_text}, {count:,} held out"),
-        part(order[-count:], "eval", "held out of the training data"),
+        replace(part(order[-count:], "eval", "held out of the training data"), _unused_text=""),
     )

@@ -1,19 +1,19 @@
 """Renders conversations with the model's chat template, or as plain text where it has none."""
 
-import json
-import re
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from datetime import date
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from lora_bridge.data.encoder import Rendered, special_tokens
+from lora_bridge.data.cells import check_unicode
+from lora_bridge.data.coverage import MESSAGE_KEY, TOOL_CALL, Coverage, Piece, TextSearch, mentions
+from lora_bridge.data.encoder import Rendered, Span, special_tokens
 from lora_bridge.data.escapes import Escaper
-from lora_bridge.data.messages import Conversation, Message, check_unicode
+from lora_bridge.data.fitting import Fitter
+from lora_bridge.data.messages import INSTRUCTION_ROLES, Conversation, Message
+from lora_bridge.data.report import Remark, Unused
 from lora_bridge.data.rows import RowError
+from lora_bridge.data.template_source import DEFAULT_TODAY, read_template_file, with_fixed_date
 from lora_bridge.data.turns import TurnFinder
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import DataSection
@@ -21,47 +21,39 @@ from lora_bridge.recipe.schema import DataSection
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Templates that print today's date get this one, or the data would change overnight and a run could not resume.
-_DEFAULT_TODAY = "2026-01-01"
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_MAX_TEMPLATE_BYTES = 1 << 20
+_MAX_VARIANTS = 64
+# A longer variable is content, such as a persona, and not a switch that could change how turns are marked.
+_MAX_SWITCH_CHARS = 16
+_UNUSED_KEYS = "unused message keys"
 _RESERVED_ARGS = {
     *("conversation", "conversations", "messages", "chat_template", "add_generation_prompt", "continue_final_message"),
     *("tokenize", "return_dict", "return_assistant_tokens_mask", "sanitize_control_tokens"),
 }
 
 
-def read_template_file(name: str) -> str:
-    """Returns the text of the file that `data.chat_template` names."""
-    try:
-        with Path(name).expanduser().open("rb") as file:
-            content = file.read(_MAX_TEMPLATE_BYTES + 1)
-        if len(content) > _MAX_TEMPLATE_BYTES:
-            raise UserError(f"data.chat_template: {name} is over the limit of 1 MiB. Give the path of a .jinja file.")
-        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
-    except (OSError, UnicodeError, RuntimeError) as error:
-        raise UserError(f"data.chat_template: cannot read it ({error}). Give the path of a .jinja file.") from None
+class _Variant:
+    """Holds what has been learnt about the template under one setting of the switches that rows can set."""
 
+    def __init__(self, coverage: Coverage, find_turns: Callable[[], TurnFinder], special: list[str]) -> None:
+        self.coverage = coverage
+        self._find_turns = find_turns
+        self._special = special
 
-def _with_fixed_date(source: str, today: object) -> str:
-    """Replaces each `strftime_now(...)` in a template's source with the date `today` in that format."""
-    try:
-        day = date.fromisoformat(str(today))
-    except ValueError:
-        raise UserError(f"data.template_args.today is {today!r}. Write a date such as {_DEFAULT_TODAY}.") from None
-    source = _CLOCK.sub(lambda call: call[1] + day.strftime(call[2]) + call[1], source)
-    if "strftime_now(" in source:
-        raise UserError(
-            "The chat template reads the clock with a computed format, so the data would change from day to day. "
-            "Set data.chat_template to a copy that gives strftime_now a plain string."
-        )
-    return source
+    @cached_property
+    def turn_finder(self) -> TurnFinder:
+        return self._find_turns()
+
+    @cached_property
+    def escaper(self) -> Escaper:
+        # A string that holds a special token is broken along with it.
+        plain = [text for text in self.turn_finder.reserved if not any(token in text for token in self._special)]
+        return Escaper([*self._special, *plain])
 
 
 class Template:
     """Renders rows to text, and finds the spans of that text that the loss covers.
 
-    `counts` tallies, by reason, the rows that were rendered in a way that their author may not expect.
+    Each result has remarks on whatever of its row it lacks, or holds in a way that the row's author may not expect.
     """
 
     def __init__(
@@ -73,7 +65,7 @@ class Template:
             raise UserError(f"data.template_args cannot set {min(reserved)!r}. Remove it.")
         source = read_template_file(section.chat_template) if section.chat_template else tokenizer.chat_template
         self._sources: dict[str, str] = {
-            name: _with_fixed_date(text, self._args.get("today", _DEFAULT_TODAY))
+            name: with_fixed_date(text, self._args.get("today", DEFAULT_TODAY))
             for name, text in (source if isinstance(source, dict) else {"default": source}).items()
             if text
         }
@@ -84,7 +76,9 @@ class Template:
         self._added = [token.content for token in added.values()]
         self._stops = sorted({added[i].content for i in (*stop_token_ids, tokenizer.eos_token_id) if i in added})
         self._plain_escaper = Escaper(self._special)
-        self.counts: Counter[str] = Counter()
+        self._source_text = "".join(self._sources.values())
+        self._fitter = Fitter(self._render)
+        self._variant = lru_cache(_MAX_VARIANTS)(self._new_variant)
 
     def identity(self) -> list[Any]:
         """Returns all that rendering depends on besides the recipe and the vocabulary, for the cache's key."""
@@ -94,7 +88,7 @@ class Template:
         """Returns the tokens with which the template ends the assistant's last turn. A model's config may omit them."""
         with suppress(UserError):  # Sampling can use a template that renders prompts only.
             if self._sources:
-                return set(self._tokenizer.convert_tokens_to_ids(list(self._turn_finder.stops)))
+                return set(self._tokenizer.convert_tokens_to_ids(list(self._variant(()).turn_finder.stops)))
         return set()
 
     @cached_property
@@ -103,19 +97,25 @@ class Template:
         bos_id = self._tokenizer.bos_token_id
         return self._tokenizer.bos_token if self._tokenizer.encode("a")[:1] == [bos_id] else ""
 
-    @cached_property
-    def _turn_finder(self) -> TurnFinder:
-        return TurnFinder(self._render, self._added, self._special, self._stops)
+    def _new_variant(self, switches: tuple[tuple[str, Any], ...]) -> _Variant:
+        render = partial(self._render, variables=dict(switches))
+        coverage = Coverage(render if self._sources else _contents, self._source_text)
+        return _Variant(coverage, partial(TurnFinder, render, self._added, self._special, self._stops), self._special)
 
-    @cached_property
-    def _chat_escaper(self) -> Escaper:
-        # A string that holds a special token is broken along with it.
-        plain = [text for text in self._turn_finder.reserved if not any(token in text for token in self._special)]
-        return Escaper([*self._special, *plain])
+    def _variant_for(self, conversation: Conversation) -> _Variant:
+        if reserved := _RESERVED_ARGS & conversation.variables.keys():
+            raise RowError(f"field 'chat_template_kwargs' cannot set {min(reserved)!r}. Remove it.")
+        return self._variant(tuple(item for item in conversation.variables.items() if _is_switch(item[1])))
 
-    def _render(self, messages: list[Message], add_generation_prompt: bool, tools: list[Any] | None = None) -> str:
+    def _render(
+        self,
+        messages: list[Message],
+        add_generation_prompt: bool,
+        tools: list[Any] | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
         source = self._sources.get("tool_use" if tools else "default", self._sources["default"])
-        args = {**self._args, "tools": tools} if tools else self._args
+        args = self._args | (variables or {}) | ({"tools": tools} if tools else {})
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, chat_template=source, add_generation_prompt=add_generation_prompt, tokenize=False, **args
@@ -127,75 +127,119 @@ class Template:
             check_unicode(text, "the row")
         return text
 
-    def _escape(self, escaper: Escaper, value: Any) -> Any:
+    def _escape(self, escaper: Escaper, value: Any, remarks: list[Remark]) -> Any:
         escaped = escaper.escape(value)
         if escaped != value and self._plain_escaper.escape(value) != value:
-            self.counts["spell a special token, which stays text"] += 1
+            remarks.append("spell a special token, which stays text")
         return escaped
 
-    def _plain_parts(self, conversation: Conversation, roles: list[str]) -> list[str]:
+    def _plain_parts(self, conversation: Conversation, roles: list[str], remarks: list[Remark]) -> list[str]:
         """Returns the text of each message, for a model without a chat template.
 
         The messages must have exactly these `roles`. A system message before them is joined to the first text.
         """
-        found = [message["role"] for message in conversation.messages]
+        found = ["system" if m["role"] in INSTRUCTION_ROLES else m["role"] for m in conversation.messages]
         if found not in (roles, ["system", *roles]) or conversation.tools or "tool_calls" in conversation.messages[-1]:
             raise RowError("this conversation needs a chat template, and the model has none. Set data.chat_template.")
-        texts = self._escape(self._plain_escaper, [message["content"] for message in conversation.messages])
+        messages = self._escape(self._plain_escaper, conversation.messages, remarks)
+        self._check(conversation, _contents(messages), messages, None, remarks, is_prompt=True)
+        texts = [message["content"] for message in messages]
         if found != roles:
             texts[:2] = ["\n\n".join(texts[:2])]
         if not (texts[0][-1:].isspace() or "".join(texts[1:])[:1].isspace()):
             texts[0] += "\n"
         return texts
 
-    def _plain(self, prompt: str, answer: str, trained: bool) -> Rendered:
+    def _plain(self, prompt: str, answer: str, trained: bool, remarks: list[Remark]) -> Rendered:
         if self._tokenizer.eos_token is None:
             raise UserError("The tokenizer has no eos_token to end a text with. Set one in its tokenizer_config.json.")
         prompt = self._start_of_text + prompt
         text = prompt + answer + self._tokenizer.eos_token
-        return Rendered(text, [(len(prompt), len(text))] if trained else [])
+        return Rendered(text, [(len(prompt), len(text))] if trained else [], remarks)
 
     def render_prompt(self, conversation: Conversation) -> Rendered:
         """Renders a conversation up to the point where the assistant starts to answer."""
+        remarks: list[Remark] = []
         if not self._sources:
-            return Rendered(self._start_of_text + self._plain_parts(conversation, ["user"])[0])
-        messages, tools = self._escape(self._plain_escaper, [conversation.messages, conversation.tools])
-        return Rendered(self._render(messages, True, tools))
+            return Rendered(self._start_of_text + self._plain_parts(conversation, ["user"], remarks)[0], (), remarks)
+        self._variant_for(conversation)  # Refuses a reserved variable before the template gets it.
+        fitted, _ = self._fitter.fit(conversation, remarks)
+        parts = [fitted, conversation.tools, conversation.variables]
+        messages, tools, variables = self._escape(self._plain_escaper, parts, remarks)
+        text = self._render(messages, True, tools, variables)
+        self._check(conversation, text, messages, tools, remarks, is_prompt=True)
+        return Rendered(text, (), remarks)
 
     def render_example(self, example: Conversation | str) -> Rendered:
         """Renders a whole conversation or a plain text, with the spans that the loss covers."""
+        remarks: list[Remark] = []
         if isinstance(example, str):
-            return self._plain("", self._escape(self._plain_escaper, example), bool(example.strip()))
+            return self._plain("", self._escape(self._plain_escaper, example, remarks), bool(example.strip()), remarks)
         if not any(example.trained):
             return Rendered("")
         if not self._sources:
-            prompt, answer = self._plain_parts(example, ["user", "assistant"])
-            self._check_kept(example.messages[-1:], answer, is_last=True)
-            return self._plain(prompt, answer, True)
-        messages, tools = self._escape(self._chat_escaper, [example.messages, example.tools])
-        text = self._render(messages, False, tools)
-        spans = []
-        for indices, (start, end) in self._turn_finder.find(text, messages, partial(self._render, tools=tools)):
-            if any(example.trained[index] for index in indices):
-                turn = [messages[index] for index in indices]
-                self._check_kept(turn, text[start:end], is_last=indices[-1] == len(messages) - 1)
-                spans.append((start, end))
-        if not self._turn_finder.is_closed(text[slice(*spans[-1])]):
-            self.counts["get no stop token from the template"] += 1
-        return Rendered(text, spans)
-
-    def _check_kept(self, turn: list[Message], text: str, is_last: bool) -> None:
-        """Checks that a turn's tool calls and final reasoning appear in its rendered `text`.
-
-        Templates silently skip fields that they do not know. A lost tool call is an error, and lost reasoning is
-        counted. The reasoning of earlier turns is not checked, since templates drop it on purpose.
-        """
-        names = [call["function"]["name"] for message in turn for call in message.get("tool_calls", ())]
-        for name, count in Counter(names).items():
-            if text.count(name) < count:
+            prompt, answer = self._plain_parts(example, ["user", "assistant"], remarks)
+            return self._plain(prompt, answer, True, remarks)
+        variant = self._variant_for(example)
+        fitted, trained = self._fitter.fit(example, remarks)
+        messages, tools, variables = self._escape(variant.escaper, [fitted, example.tools, example.variables], remarks)
+        render = partial(self._render, tools=tools, variables=variables)
+        text = render(messages, False)
+        for piece in self._check(example, text, messages, tools, remarks, is_prompt=False):
+            if piece.kind == TOOL_CALL and trained[piece.place]:
                 raise RowError(
-                    f"field 'tool_calls': the chat template leaves out a call to {name!r}. "
-                    "Give each call a message of its own, or set data.chat_template to a template that knows tools."
+                    f"field 'tool_calls': the chat template leaves out a call to {piece.value!r}. "
+                    "Give the call a message with no text, or set data.chat_template to a template that knows tools."
                 )
-        if is_last and turn[-1].get("reasoning_content", "").strip() not in text:
-            self.counts["have reasoning that the template leaves out"] += 1
+        spans = []
+        for indices, span in variant.turn_finder.find(text, messages, render):
+            if any(trained[index] for index in indices):
+                spans.append(span)
+                if any(messages[index]["content"] and not trained[index] for index in indices):
+                    remarks.append("have an unsupervised message that the template joins to a supervised one")
+        return self._with_stop(text, spans, variant.turn_finder, "tool_calls" in messages[-1], remarks)
+
+    def _with_stop(
+        self, text: str, spans: list[Span], turn_finder: TurnFinder, after_call: bool, remarks: list[Remark]
+    ) -> Rendered:
+        """Adds a stop token to a last turn that the template leaves open, or the model would not learn to stop."""
+        start, end = spans[-1]
+        if not turn_finder.is_closed(text[start:end]):
+            stop = turn_finder.missing_stop(after_call=after_call) or self._tokenizer.eos_token
+            if stop and end == len(text):
+                return Rendered(text + stop, [*spans[:-1], (start, end + len(stop))], remarks)
+            remarks.append("get no stop token from the template")
+        return Rendered(text, spans, remarks)
+
+    def _check(
+        self,
+        conversation: Conversation,
+        text: str,
+        messages: list[Message],
+        tools: list[Any] | None,
+        remarks: list[Remark],
+        *,
+        is_prompt: bool,
+    ) -> list[Piece]:
+        """Adds a remark for each part of the conversation that `text` lacks, and returns the missing pieces."""
+        pieces = self._variant_for(conversation).coverage.left_out(text, messages, tools, is_prompt)
+        for piece in pieces:
+            is_key = piece.kind == MESSAGE_KEY
+            remarks.append(
+                Unused(_UNUSED_KEYS, piece.key) if is_key else f"have {piece.kind} that the template leaves out"
+            )
+        remarks += [Unused(_UNUSED_KEYS, key) for key in conversation.unused_keys]
+        for name, value in conversation.variables.items():
+            is_kept = _is_switch(value) or TextSearch(text).has_all(self._plain_escaper.escape(value), is_schema=True)
+            if not (is_kept and mentions(self._source_text, name)):
+                remarks.append(Unused("unused template variables", name))
+        return pieces
+
+
+def _is_switch(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _MAX_SWITCH_CHARS)
+
+
+def _contents(messages: list[Message], add_generation_prompt: bool = False, tools: list[Any] | None = None) -> str:
+    """Returns all that is kept of messages where there is no chat template."""
+    return "\n".join(message["content"] for message in messages)

@@ -8,6 +8,7 @@ conversations, and then looked up in the whole render. Rows are escaped, so only
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import cached_property
 from itertools import groupby, pairwise
 
 from lora_bridge.data.encoder import Span
@@ -67,6 +68,8 @@ class TurnFinder:
         # With no token to end a turn, the text that leads to the next one ends it, and is not supervised.
         self._separator = earlier_end if earlier_end.strip() and not special_token.search(earlier_end) else None
         self._closer = re.compile(any_of(filter(None, [*closers, self._separator])))
+        self._render = render
+        self._earlier_end = earlier_end
         self.reserved = [*closers, *(text for text in (self._header, self._separator) if text and text.strip())]
 
     def _common_prefix(self, first: str, second: str) -> str:
@@ -97,6 +100,23 @@ class TurnFinder:
             position = self._turn_end(text, start)
             spans.append((start, position))
         return spans
+
+    def missing_stop(self, *, after_call: bool) -> str | None:
+        """Returns the stop token that the template would write after a last turn, if another message followed it.
+
+        GLM's templates end a turn with the token that opens the next role's.
+        """
+        following = self._after_call if after_call else ""
+        stop = re.search(any_of(self.stops), following + self._earlier_end)
+        return stop.group() if stop else None
+
+    @cached_property
+    def _after_call(self) -> str:
+        """The text between a call's arguments and its result."""
+        with suppress(RowError):
+            result = {"role": "tool", "content": _TEXTS[2], "name": "trial", "tool_call_id": "call00001"}
+            return self._render([_TRIAL[0], _TRIAL_CALL, result], False).partition(_TEXTS[1])[2].partition(_TEXTS[2])[0]
+        return ""
 
     def is_closed(self, turn_text: str) -> bool:
         """Tells whether a turn's text has a token or separator that ends it."""

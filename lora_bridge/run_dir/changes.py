@@ -24,6 +24,7 @@ _FIXED_KEYS = (
     "train.batch_size",
     "train.seed",
 )
+ALLOW_DATA_CHANGE = "data.allow_change"
 _BASE_KEYS = ("model.path", "model.revision")
 
 
@@ -37,7 +38,7 @@ def recipe_settings(recipe: Recipe) -> dict[str, Any]:
 def changed_settings(before: RunIdentity, now: RunIdentity) -> dict[str, str]:
     """Returns a line to show for each key that differs. It skips keys that one side's release did not have."""
     old, new = before.settings, now.settings
-    keys = [key for key in new if key in old and old[key] != new[key]]
+    keys = [key for key in new if key in old and old[key] != new[key] and key != ALLOW_DATA_CHANGE]
     if "lora.init_from" in keys and _is_unresolved_form(new["lora.init_from"], of=old["lora.init_from"]):
         keys.remove("lora.init_from")
     return {key: f"{key}: was {_show(old[key])}, is now {_show(new[key])}" for key in keys}
@@ -52,10 +53,25 @@ def conflicts(before: RunIdentity, now: RunIdentity) -> list[str]:
         lines += base_lines
     elif before.base_fingerprint != now.base_fingerprint:
         lines += [f"the base model: {now.settings['model.path']} has other weights or another config", *base_lines]
-    if now.data_fingerprint not in (None, before.data_fingerprint):
-        lines.append(f"the training data: {now.settings['data.path']} gives other rows or tokens")
+    if not now.settings.get(ALLOW_DATA_CHANGE) and (change := data_change(before, now)):
+        lines.append(change)
         lines += [line for key, line in changed.items() if key.startswith("data.") and key not in _FIXED_KEYS]
+        if before.data_version != now.data_version:
+            lines.append(
+                "a possible cause: another release of lora_bridge wrote the checkpoint, and this one reads some rows "
+                "differently, keeping parts that were dropped (docs/data.md)"
+            )
+        lines.append(f"{ALLOW_DATA_CHANGE}=true continues on the data as it is now, with the step and optimizer state")
     return lines
+
+
+def data_change(before: RunIdentity, now: RunIdentity) -> str | None:
+    """Returns a line that says how the training data differs, if it is known to."""
+    if now.data_fingerprint not in (None, before.data_fingerprint):
+        return f"the training data: {now.settings['data.path']} gives other rows or tokens"
+    if before.fields_fingerprint and now.fields_fingerprint not in (None, before.fields_fingerprint):
+        return f"the training data: {now.settings['data.path']} has other values in the columns that a reward can read"
+    return None
 
 
 def _flatten(section: BaseModel, prefix: str = "") -> dict[str, Any]:

@@ -23,6 +23,8 @@ class RunIdentity(BaseModel, frozen=True):
     settings: dict[str, Any]
     data_fingerprint: str | None = None
     base_fingerprint: str | None = None
+    fields_fingerprint: str | None = None  # of the columns that a reward function can read
+    data_version: int = 1  # of the rules by which rows became tokens
 
 
 class Manifest(BaseModel, frozen=True):

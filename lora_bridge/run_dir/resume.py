@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import Recipe
-from lora_bridge.run_dir.changes import changed_settings, conflicts, recipe_settings
+from lora_bridge.run_dir.changes import changed_settings, conflicts, data_change, recipe_settings
 from lora_bridge.run_dir.folder import ADAPTER_FOLDER, claim_folder, finished_step, refuse_foreign_logs
 from lora_bridge.run_dir.history import CHECKPOINTS_FOLDER, Checkpoint, newest_checkpoint
 from lora_bridge.run_dir.manifest import RunIdentity
@@ -28,7 +28,10 @@ class EarlierRun:
         return self.checkpoint.manifest.step
 
     def changes(self, now: RunIdentity) -> dict[str, str]:
-        return changed_settings(self.checkpoint.manifest.run, now)
+        """Returns a line for each setting that differs, and under "data" one for the training data."""
+        before = self.checkpoint.manifest.run
+        data = data_change(before, now)
+        return changed_settings(before, now) | ({"data": data} if data else {})
 
     def require_continuation(self, now: RunIdentity) -> None:
         """Raises UserError unless the run `now` may continue this one."""

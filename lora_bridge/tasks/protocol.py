@@ -67,6 +67,8 @@ class Task(ABC):
 
     # A hash of the training data, by which a resumed run is recognised.
     fingerprint: str
+    # A hash of the columns that the user's own code reads, such as a reward function, if there is any.
+    fields_fingerprint: str | None = None
     # The adapters that the task adds to the engine in `start`, and that checkpoints hold beside the trained one.
     saved_adapters: tuple[str, ...] = ()
 

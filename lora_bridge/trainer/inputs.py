@@ -1,5 +1,6 @@
 """Turns what a user passes to `LoraTrainer` (text, chat messages, token ids) into checked prompts and samples."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -104,7 +105,11 @@ class Inputs:
         row = {key: value if isinstance(value, str) else list(map(dict, value)) for key, value in row.items()}
         # The recipe's own data.columns name the columns of its files, not these.
         example = row_type.parse(row, row_type.find_columns(tuple(row), ColumnsSection()), self._data)
-        ((token_ids, mask),) = self._encoder.encode([row_type.render(self._template, example)])
+        rendered = row_type.render(self._template, example)
+        for remark in rendered.remarks:
+            text = f"These messages {remark}." if isinstance(remark, str) else f"{remark.kind}: {remark.name!r}"
+            warnings.warn(text, stacklevel=4)
+        ((token_ids, mask),) = self._encoder.encode([rendered])
         return np.array(token_ids, np.int64), np.array(list(mask), bool)
 
     @cached_property

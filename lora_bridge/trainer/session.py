@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from lora_bridge.console import log
+from lora_bridge.data.store import FORMAT_VERSION as DATA_VERSION
 from lora_bridge.distributed import Coordinator, World
 from lora_bridge.engines.processes import EngineName
 from lora_bridge.formats.files import CONFIG_FILE, WEIGHTS_FILE
@@ -85,7 +86,13 @@ def _identify(recipe: Recipe, task: Task, earlier: EarlierRun | None) -> RunIden
     """Returns what identifies this run, and refuses it if it cannot continue the earlier one."""
     settings = recipe_settings(recipe)
     base = base_fingerprint(recipe.model)
-    run = RunIdentity(settings=settings, data_fingerprint=task.fingerprint, base_fingerprint=base)
+    run = RunIdentity(
+        settings=settings,
+        data_fingerprint=task.fingerprint,
+        base_fingerprint=base,
+        fields_fingerprint=task.fields_fingerprint,
+        data_version=DATA_VERSION,
+    )
     if earlier is not None:
         earlier.require_continuation(run)
     return run

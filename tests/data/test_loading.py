@@ -141,7 +141,7 @@ def test_verl_parquet_and_long_prompts(tmp_path, tokenizer):
     section = DataSection(path=str(tmp_path / "verl.parquet"), max_length=30)
     data = load_prompt_data(section, tokenizer).train
     assert (data[0].label, data[0].fields) == ("72", {**common, "prompt": "q"})
-    assert data.summary() == "1 rows kept, 1 too long"
+    assert data.summary() == "1 rows kept, 1 too long; columns that only a reward can read: 'data_source', 'extra_info'"
     cut = load_prompt_data(section.model_copy(update={"too_long": "truncate"}), tokenizer).train[1]
     assert len(cut.token_ids) == 30
     assert tokenizer.decode(cut.token_ids).endswith("<|im_start|>assistant\n")
@@ -168,3 +168,24 @@ check.check_data(sft.DataSection(path="generated:orders", eval_path="owner/name"
 assert not {"torch", "transformers", "datasets", "pyarrow"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_file_that_grows_while_it_is_tokenised_is_not_cached(tmp_path, tokenizer, monkeypatch):
+    write = store._write
+
+    def grow_then_write(folder, produce):
+        write_rows(tmp_path / "rows.jsonl", ROWS)
+        write(folder, produce)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "_write", grow_then_write)
+        with pytest.raises(UserError, match="changed while it was being read"):
+            load_rows(tmp_path, ROWS[:5], tokenizer)
+    assert len(load_rows(tmp_path, ROWS[:5], tokenizer)) == 5
+
+
+def test_an_entry_of_an_older_format_is_not_used(tmp_path, tokenizer, cache, builds):
+    load_rows(tmp_path, ROWS, tokenizer)
+    next(cache.glob("data-v*")).replace(cache / "data-v1")
+    load_rows(tmp_path, ROWS, tokenizer)
+    assert len(builds) == 2

@@ -112,7 +112,7 @@ def test_template_without_special_tokens(tmp_path):
     )
     tokenizer = make_tokenizer(template)
     sample = load_rows(tmp_path, [{"messages": chat("assistant: no", "a\nuser: b", "c", "d")}], tokenizer)[0]
-    assert supervised_texts(sample, tokenizer) == [" a\nuser: b", "d\n"]
+    assert supervised_texts(sample, tokenizer) == [" a\nuser: b", "d\n<|im_end|>"]
 
 
 def test_turn_without_a_header(tmp_path):
@@ -142,8 +142,13 @@ def test_turns_that_end_with_the_next_role(tmp_path):
     data = load_sft_data(section, tokenizer, stop_token_ids=tokenizer.encode("<|observation|>")).train
     call, answer = supervised_texts(data[0], tokenizer)
     assert call.endswith("</tool_call><|observation|>")
-    assert answer == "\n<think>Done.</think>\nTwo"
-    assert "1 get no stop token" in data.summary()
+    assert answer == "\n<think>Done.</think>\nTwo</s>"  # <|user|> would not stop this model.
+
+    rows = [{"messages": AGENT[3:5]}, {"messages": chat("q", "b")}]
+    section = DataSection(path=write_rows(tmp_path / "rows.jsonl", rows))
+    data = load_sft_data(section, tokenizer, stop_token_ids=tokenizer.encode("<|observation|><|user|>")).train
+    assert supervised_texts(data[0], tokenizer)[0].endswith("</tool_call><|observation|>")
+    assert supervised_texts(data[1], tokenizer) == ["\n<think></think>\nb<|user|>"]
 
 
 def test_context_turns_are_not_supervised(tmp_path, tokenizer):
@@ -167,9 +172,6 @@ def test_no_template_and_plain_text(tmp_path):
 def test_what_a_template_drops_is_reported(tmp_path, tokenizer):
     with pytest.raises(UserError, match=r"line 1: field 'tool_calls'.*leaves out"):
         load_rows(tmp_path, [{"messages": AGENT}], tokenizer)
-    two_calls = [*chat("q"), {"role": "assistant", "tool_calls": [CALL, CALL]}]
-    with pytest.raises(UserError, match="leaves out"):
-        load_rows(tmp_path, [{"messages": two_calls}], real("gptoss"))
     assert "1 have reasoning" in load_rows(tmp_path, [{"messages": [AGENT[3], AGENT[6]]}], tokenizer).summary()
 
 

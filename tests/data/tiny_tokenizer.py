@@ -1,6 +1,7 @@
 """A byte-level tokenizer with the special tokens of the templates under test."""
 
 import json
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -35,6 +36,15 @@ def make_tokenizer(template=CHATML, eos="<|im_end|>", adds_bos=False):
             single="<s> $A", special_tokens=[("<s>", backend.token_to_id("<s>"))]
         )
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token=eos, chat_template=template)
+
+
+def tokenizer_for(source):
+    """The tiny tokenizer, with whatever looks like a control token in the template as a special one."""
+    tokenizer = make_tokenizer(source, eos="</s>")
+    tokenizer.add_tokens(
+        re.findall(r"<[|\uff5c][\w▁]+[|\uff5c]>|<\|\w+>|<\w+\|>|<\w+_of_\w+>", source), special_tokens=True
+    )
+    return tokenizer
 
 
 def write_rows(path, rows):

@@ -25,7 +25,9 @@ from lora_bridge.tasks.grpo.grading import Graded, grade, report_failures, sampl
 from lora_bridge.tasks.grpo.learner import Episode, Learner
 from lora_bridge.tasks.grpo.losses import group_advantages
 from lora_bridge.tasks.grpo.server import server_sampler
+from lora_bridge.tasks.model_limits import check_rows_fit
 from lora_bridge.tasks.protocol import StepResult, Task, TaskContext
+from lora_bridge.tasks.stop_tokens import warn_of_untrained_stops
 
 # After a warm start, KL is measured against this frozen copy of the initial adapter. Checkpoints use the name.
 _REFERENCE = "reference"
@@ -55,8 +57,12 @@ class GrpoTask(Task):
                 self._server = stack.enter_context(closing(server_sampler(recipe, context.source, context.world)))
             self.data = load_prompt_data(recipe.data, context.tokenizer)
             self._check_labels()
+            check_rows_fit(context, self.data.train, self.data.eval, max_new_tokens=rollout.max_new_tokens)
             self._resources = stack.pop_all()
         self.fingerprint = self.data.train.fingerprint
+        parts = [recipe.grpo.reward] if isinstance(recipe.grpo.reward, str) else recipe.grpo.reward
+        if any(":" in part for part in parts):  # The built-in rewards read only the label.
+            self.fields_fingerprint = self.data.train.fields_fingerprint
         log(f"Training prompts: {self.data.train.summary()}")
         if self.data.eval is not None:
             log(f"Held-out prompts: {self.data.eval.summary()}")
@@ -68,6 +74,7 @@ class GrpoTask(Task):
     def start(self, engine: Engine) -> None:
         if self._server is None and (reason := engine.sampling_unsupported_reason()):
             raise UserError(f"{reason} Sample on a server: set rollout.backend to vllm or sglang, and rollout.url.")
+        warn_of_untrained_stops(self.context, self.context.stop_token_ids, any_will_do=True)
         reference = None
         if self.recipe.lora.init_from:
             reference = _REFERENCE

@@ -17,12 +17,15 @@ from lora_bridge.engines.protocol import Loss, TokenScores
 from lora_bridge.progress import WorkProgress
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.sampling.protocol import Decoding, Request
+from lora_bridge.tasks.model_limits import check_rows_fit
 from lora_bridge.tasks.protocol import StepResult, Task, TaskContext
+from lora_bridge.tasks.stop_tokens import warn_of_untrained_stops
 
 # Held-out rows go to the engine this many micro-batches a rank at a time: enough to fill a pipeline, and few enough
 # for progress to show.
 _EVAL_MICRO_BATCHES = 16
 _ANSWER_TOKENS = 48
+_ROWS_CHECKED_FOR_STOPS = 100
 _SHOWN_PROMPT_CHARACTERS = 300
 
 
@@ -39,6 +42,7 @@ class SftTask(Task):
 
     def __init__(self, recipe: Recipe, context: TaskContext) -> None:
         self.recipe = recipe
+        self.context = context
         self.tokenizer = context.tokenizer
         self.stop_token_ids = context.stop_token_ids
         self.is_trained = False
@@ -47,9 +51,13 @@ class SftTask(Task):
         log(f"Training data: {self.data.train.summary()}")
         if self.data.eval is not None:
             log(f"Held-out data: {self.data.eval.summary()}")
+        check_rows_fit(context, self.data.train, self.data.eval)
 
     def start(self, engine: Engine) -> None:
         self.engine = engine
+        rows = self.data.train[:_ROWS_CHECKED_FOR_STOPS]
+        learnt = {token for row in rows for token in row.token_ids[row.supervised].tolist()}
+        warn_of_untrained_stops(self.context, learnt & self.stop_token_ids)
         self._show_answer("before training", with_prompt=True)
 
     def train_step(self, step: int, lr: float) -> StepResult:
