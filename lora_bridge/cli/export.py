@@ -1,6 +1,7 @@
 """`lora-bridge export`: converts an adapter into the folder that one consumer loads."""
 
 import argparse
+import textwrap
 
 from lora_bridge.cli.adapter_input import (
     FORMATS,
@@ -9,6 +10,7 @@ from lora_bridge.cli.adapter_input import (
     open_adapter,
     vacant_out_folder,
 )
+from lora_bridge.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +28,19 @@ def run(arguments: argparse.Namespace) -> int:
     out = vacant_out_folder(arguments)
     adapter, base = open_adapter(arguments)
     weights = decode_adapter(adapter, base.projections)
-    source = base.source
-    export_adapter(weights, out, arguments.format, config=base.config, base_model=source.path, revision=source.revision)
-    print(f"Wrote {len(weights)} projections to {out}. To use it:")
-    print(f"  {consumer_for(arguments.format).usage(weights, read_json(out / CONFIG_FILE), str(out))}")
+    export_adapter(
+        weights,
+        out,
+        arguments.format,
+        config=base.config,
+        base_model=base.source.path,
+        revision=base.source.revision,
+        chat_template=adapter.chat_template,
+        overwrite=False,
+    )
+    consumer = consumer_for(arguments.format)
+    has_template = adapter.chat_template is not None
+    usage = consumer.usage(weights, read_json(out / CONFIG_FILE), str(out), has_template=has_template)
+    show(f"Wrote {len(weights)} projections to {out}. To use it:")
+    show(textwrap.indent(usage, "  "))
     return 0

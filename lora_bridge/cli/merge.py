@@ -3,6 +3,7 @@
 import argparse
 
 from lora_bridge.cli.adapter_input import add_adapter_arguments, add_out_argument, open_adapter, vacant_out_folder
+from lora_bridge.terminal import show
 
 _TOLERABLE_ERROR = 0.1
 
@@ -26,20 +27,24 @@ def run(arguments: argparse.Namespace) -> int:
         base.checkpoint_folder(),
         out,
         as_float32=arguments.float32,
-        on_shard=lambda name: print(f"  {name}", flush=True),
+        base_model=base.source.path,
+        chat_template=adapter.chat_template,
+        on_shard=lambda name: show(f"  {name}"),
     )
-    print(f"Merged {len(weights)} projections into {out}.")
+    show(f"Merged {len(weights)} projections into {out}.")
+    if adapter.chat_template is not None:
+        show("Its chat template is the one that came with the adapter.")
     if not any(out.glob("tokenizer*")):
-        print("The base's folder has no tokenizer to copy. Add one before you serve this.")
+        show("The base's folder has no tokenizer to copy. Add one before you serve this.")
     if getattr(base.config, "quantization_config", None):
-        print("The MXFP4 experts are no longer quantised: rounding them again would erase the update.")
+        show("The MXFP4 experts are no longer quantised: rounding them again would erase the update.")
     if not stats.update_squared:
-        print("warning: the adapter's update is zero, so this is the base model.")
+        show("warning: the adapter's update is zero, so this is the base model.")
         return 0
-    print(
+    show(
         f"Rounding kept {stats.kept_share:.1%} of the update. "
         f"Its error is {stats.relative_error:.1%} of the update's norm."
     )
     if stats.relative_error > _TOLERABLE_ERROR:
-        print("warning: this is not quite the model that was trained. Serve the adapter unmerged, or use --float32.")
+        show("warning: this is not quite the model that was trained. Serve the adapter unmerged, or use --float32.")
     return 0

@@ -5,6 +5,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from lora_bridge.cli.adapter_input import FORMATS, add_adapter_arguments, open_adapter
+from lora_bridge.terminal import show
 
 if TYPE_CHECKING:
     from lora_bridge.base_model import BaseModel
@@ -28,20 +29,20 @@ def run(arguments: argparse.Namespace) -> int:
     verdict = verify_adapter(adapter, format, base.projections, base.config)
     if format == "peft":
         _add_logit_comparison(verdict, base, arguments)
-    print(f"{arguments.adapter}: {len(adapter.tensors)} tensors, for {base.source.path}")
+    show(f"{arguments.adapter}: {len(adapter.tensors)} tensors, for {base.source.path}")
     for kind, lines in (("note", verdict.notes), ("problem", verdict.problems)):
         for line in lines:
-            print(f"  {kind}: {line}")
+            show(f"  {kind}: {line}")
     if verdict.weights is None:
-        print(f"It cannot be read as a plain LoRA adapter of this model, so it does not pass for {name}.")
+        show(f"It cannot be read as a plain LoRA adapter of this model, so it does not pass for {name}.")
     elif verdict.problems:
-        print(f"It would not act as trained in {name}.")
+        show(f"It would not act as trained in {name}.")
     else:
-        print(f"It will act in {name}, on all {len(verdict.weights)} of its projections.")
+        show(f"It will act in {name}, on all {len(verdict.weights)} of its projections.")
     if verdict.convertible:
         base_model = ["--base-model", arguments.base_model] if arguments.base_model else []
         command = ["lora-bridge", "export", arguments.adapter, *base_model, "--format", format, "--out", "DIR"]
-        print(f"Convert it with: {shlex.join(command)}")
+        show(f"Convert it with: {shlex.join(command)}")
     return int(bool(verdict.problems))
 
 

@@ -4,6 +4,7 @@ Shapes: E experts, O output features, I = G * 32 input features in G groups.
 """
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from lora_bridge.quant.mxfp4 import Mxfp4Stack
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 FLOAT_BYTES = {"F64": 8, "F32": 4, "BF16": 2, "F16": 2}
+# What has been read from an open file stays mapped, and counts as this process's memory.
+_MAX_MAPPED_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,16 @@ class StoredTensor:
 
 
 class BaseCheckpoint:
-    """A folder of safetensors files and their config. Opening it reads only the headers, into `tensors`."""
+    """A folder of safetensors files and their config. Making one reads only the headers, into `tensors`.
+
+    Opening a file parses its whole header, so `read` leaves it open for the next tensors. End with `close_files`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._open_files: dict[str, safe_open] = {}
+        self._closing = ExitStack()
+        self._mapped_bytes = 0
         self.config = read_json(folder / "config.json")
         method = (self.config.get("quantization_config") or {"quant_method": None}).get("quant_method", "its own way")
         if method not in (None, "mxfp4"):
@@ -58,9 +67,17 @@ class BaseCheckpoint:
 
     def read(self, key: str) -> Tensor:
         """Returns one of `tensors`, as a copy that the caller may change."""
+        if self._mapped_bytes > _MAX_MAPPED_BYTES:
+            self.close_files()
         if key in self._stored:
             return self._read_stored(key).clone()
         return _dequantised(self._read_stored(f"{key}_blocks"), self._read_stored(f"{key}_scales"))
+
+    def close_files(self) -> None:
+        """Closes the files that `read` has opened, which releases the memory that they map."""
+        self._open_files.clear()
+        self._closing.close()
+        self._mapped_bytes = 0
 
     def output_shards(self, *, as_float32: bool) -> dict[str, list[str]]:
         """Returns the keys that go in each file of a merged copy.
@@ -88,8 +105,12 @@ class BaseCheckpoint:
         return {f"model-{index:05d}-of-{len(groups):05d}.safetensors": keys for index, keys in enumerate(groups, 1)}
 
     def _read_stored(self, key: str) -> Tensor:
-        with safe_open(self.folder / self._stored[key].file, "pt") as file:
-            return file.get_tensor(key)
+        name = self._stored[key].file
+        if name not in self._open_files:
+            self._open_files[name] = self._closing.enter_context(safe_open(self.folder / name, "pt"))
+        tensor: Tensor = self._open_files[name].get_tensor(key)
+        self._mapped_bytes += tensor.nbytes
+        return tensor
 
     def _headers(self) -> dict[str, StoredTensor]:
         listed = read_json(self.folder / INDEX_FILE).get("weight_map") if self.has_index else {}

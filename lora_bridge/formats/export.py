@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +14,9 @@ from lora_bridge.errors import UserError
 from lora_bridge.formats.consumers import Format, consumer_for
 from lora_bridge.formats.consumers.consumer import Consumer, ExportOptions
 from lora_bridge.formats.files import StoredAdapter, copied, write_files
-from lora_bridge.formats.staging import staged_folder
-from lora_bridge.spec import LoraSpec, layer_pattern
+from lora_bridge.formats.model_cards import adapter_card
+from lora_bridge.formats.replacing import staged_adapter
+from lora_bridge.spec import LoraSpec
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -30,15 +30,21 @@ def export_adapter(
     config: PreTrainedConfig,
     base_model: str | None = None,
     revision: str | None = None,
+    chat_template: str | None = None,
+    overwrite: bool = True,
 ) -> None:
-    """Writes the adapter, as `format`'s consumer reads it, and a model card. `config` is the base model's."""
+    """Writes the adapter, as `format`'s consumer reads it, and a model card. `config` is the base model's.
+
+    `chat_template` is the text of the template that it was trained with, if that is not the base model's.
+    Without `overwrite`, the folder must be new or empty.
+    """
     consumer = consumer_for(format)
     adapter = _convert(weights, consumer, config, ExportOptions(base_model=base_model))
+    adapter = replace(adapter, chat_template=chat_template)
     if revision is not None:
         adapter.config["revision"] = revision
-    with staged_folder(Path(folder).expanduser()) as staging:
-        write_files(adapter, staging)
-        (staging / "README.md").write_text(_model_card(weights, consumer, adapter.config), encoding="utf-8")
+    with staged_adapter(Path(folder).expanduser(), vacant=not overwrite) as staging:
+        write_files(adapter, staging, adapter_card(weights, consumer, adapter))
 
 
 def consumer_tensors(
@@ -76,26 +82,3 @@ def _convert(
         if not (factors.a.isfinite().all() and factors.b.isfinite().all()):
             raise UserError(f"The adapter holds values that are not finite, at {name}. Export an earlier checkpoint.")
     return consumer.convert(weights, config, options)
-
-
-def _model_card(weights: AdapterWeights, consumer: Consumer, adapter_config: Mapping[str, Any]) -> str:
-    """Returns the README of an export: the Hub's header, how to load it, and each projection's rank and scale."""
-    base = adapter_config["base_model_name_or_path"]
-    header = ["tags: [lora]", "pipeline_tag: text-generation"]
-    if consumer.format == "peft":
-        header.append("library_name: peft")
-    if base and base.count("/") == 1 and not os.path.exists(base):  # the Hub refuses a card whose base is a folder
-        header += [f"base_model: {json.dumps(base)}", "base_model_relation: adapter"]
-    rows = dict.fromkeys(
-        f"| `{layer_pattern(name)}` | {factors.plan.rank} | {factors.plan.scale:g} |"
-        for name, factors in weights.items()
-    )
-    paragraphs = [
-        "\n".join(["---", *header, "---"]),
-        f"# LoRA adapter for {base}" if base else "# LoRA adapter",
-        f"Laid out for {consumer.name}. Another consumer may load it and ignore part of it: convert\n"
-        "it with `lora-bridge export`, and check it with `lora-bridge verify`.",
-        f"```\n{consumer.usage(weights, adapter_config, 'FOLDER')}\n```",
-        "\n".join(["| Projection | Trained rank | Trained scale |", "|---|---|---|", *rows]),
-    ]
-    return "\n\n".join(paragraphs) + "\n"

@@ -1,5 +1,6 @@
-"""Finds, reads and writes an adapter's config file and weights file, without interpreting their keys."""
+"""Finds, reads and writes an adapter's config, weights and chat template, without interpreting their keys."""
 
+import hashlib
 import json
 import os
 import pickle
@@ -19,6 +20,8 @@ from lora_bridge.errors import UserError
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+TEMPLATE_FILE = "chat_template.jinja"
+CARD_FILE = "README.md"
 _TORCH_FILE = "adapter_model.bin"
 # What PEFT's config cannot express is stored in the weights file's metadata, under this key.
 _METADATA_KEY = "lora_bridge"
@@ -27,22 +30,44 @@ _FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class StoredAdapter:
-    """The contents of an adapter folder. `metadata` is None unless we wrote it; docs/formats.md lists its fields."""
+    """The contents of an adapter folder. `metadata` is None unless we wrote it; docs/formats.md lists its fields.
+
+    `chat_template` is the text of the template that it was trained with, or None for the base model's.
+    """
 
     tensors: dict[str, Tensor]
     config: dict[str, Any]
     metadata: dict[str, Any] | None = None
+    chat_template: str | None = None
 
 
-def write_files(adapter: StoredAdapter, folder: Path) -> None:
-    """Writes the weights file and the config into an existing `folder`."""
-    header = {"format": "pt", _METADATA_KEY: json.dumps({"version": _FORMAT_VERSION, **(adapter.metadata or {})})}
+def write_files(adapter: StoredAdapter, folder: Path, card: str | None = None) -> None:
+    """Writes the adapter and its model `card` into an empty `folder`. The weights file records the others' checksums."""
+    write_json(adapter.config, folder / CONFIG_FILE)
+    for name, text in ((TEMPLATE_FILE, adapter.chat_template), (CARD_FILE, card)):
+        if text is not None:
+            (folder / name).write_text(text, encoding="utf-8")
+    checksums = {path.name: checksum(path.read_bytes()) for path in sorted(folder.iterdir())}
+    metadata = {"version": _FORMAT_VERSION, **(adapter.metadata or {}), "files": checksums}
+    header = {"format": "pt", _METADATA_KEY: json.dumps(metadata)}
     # safetensors refuses tensors that share memory or are not contiguous. Only those are copied.
     users = Counter(x.untyped_storage().data_ptr() for x in adapter.tensors.values())
     shared = {key: x for key, x in adapter.tensors.items() if users[x.untyped_storage().data_ptr()] > 1}
     tensors = adapter.tensors | copied(shared)
     save_file({key: x.contiguous() for key, x in tensors.items()}, folder / WEIGHTS_FILE, header)
-    write_json(adapter.config, folder / CONFIG_FILE)
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def recorded_checksums(folder: Path) -> dict[str, str]:
+    """Returns the checksums of the text files that were written with the weights in `folder`, if those record any."""
+    try:
+        with safe_open(folder / WEIGHTS_FILE, "pt") as file:
+            return dict(json.loads(file.metadata()[_METADATA_KEY])["files"])
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError):
+        return {}
 
 
 def copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -58,7 +83,7 @@ def read_files(source: str | os.PathLike[str]) -> StoredAdapter:
     if path is None:
         raise UserError(f"{source} holds neither {WEIGHTS_FILE} nor {_TORCH_FILE}.")
     if path.name == _TORCH_FILE:
-        return StoredAdapter(_read_torch(path), config)
+        return StoredAdapter(_read_torch(path), config, chat_template=read_template(folder))
     try:
         with safe_open(path, "pt") as file:
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a mapping)
@@ -67,7 +92,17 @@ def read_files(source: str | os.PathLike[str]) -> StoredAdapter:
         raise UserError(f"Cannot read {path}: {error}. Is it a whole copy, and not a Git LFS pointer?") from None
     if metadata is not None and (not isinstance(metadata, dict) or metadata.get("version") != _FORMAT_VERSION):
         raise UserError(f"The adapter in {source} was written by a newer lora_bridge. Upgrade to read it.")
-    return StoredAdapter(tensors, config, metadata)
+    return StoredAdapter(tensors, config, metadata, read_template(folder))
+
+
+def read_template(folder: Path) -> str | None:
+    """Returns the chat template that lies in `folder`, if there is one."""
+    try:
+        return (folder / TEMPLATE_FILE).read_text(encoding="utf-8-sig") or None
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Cannot read {folder / TEMPLATE_FILE}: {error}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -109,7 +144,7 @@ def _folder_of(source: str | os.PathLike[str]) -> Path:
     if not os.path.isdir(folder):
         if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
             raise UserError(f"There is no adapter folder {folder}.")
-        folder = download(source, [CONFIG_FILE, WEIGHTS_FILE])
+        folder = download(source, [CONFIG_FILE, WEIGHTS_FILE, TEMPLATE_FILE])
         if not (folder / WEIGHTS_FILE).exists():
             folder = download(source, [CONFIG_FILE, _TORCH_FILE])
     if not os.path.exists(folder / CONFIG_FILE):

@@ -1,7 +1,6 @@
 """Writes a merged checkpoint: the base's files with an adapter added, one shard at a time and under the same names."""
 
 import math
-import shutil
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,14 +12,11 @@ from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.errors import UserError
 from lora_bridge.families import family_of
 from lora_bridge.formats.base_checkpoint import FLOAT_BYTES, INDEX_FILE, SINGLE_FILE, BaseCheckpoint
-from lora_bridge.formats.files import CONFIG_FILE, write_json
+from lora_bridge.formats.files import write_json
+from lora_bridge.formats.merged_files import copy_base_files, replace_card, replace_template
 from lora_bridge.formats.merger import MergeErrorStats, Merger
 from lora_bridge.formats.staging import require_vacant, staged_folder
 from lora_bridge.spec import Projection
-
-# Weights in any format would be stale beside the merged ones.
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".index.json")
-_TEMPLATES_FOLDER = "additional_chat_templates"
 
 
 def merge_adapter(
@@ -30,9 +26,14 @@ def merge_adapter(
     folder: Path,
     *,
     as_float32: bool = False,
+    base_model: str | None = None,
+    chat_template: str | None = None,
     on_shard: Callable[[str], None] = lambda name: None,
 ) -> MergeErrorStats:
-    """Writes the checkpoint in `base`, with `weights` added, to the new `folder`, and returns the rounding error."""
+    """Writes the checkpoint in `base`, with `weights` added, to the new `folder`, and returns the rounding error.
+
+    `base_model` is the name for the model card. `chat_template` replaces the base's.
+    """
     require_vacant(folder)
     checkpoint = BaseCheckpoint(base)
     shapes = {key: stored.shape for key, stored in checkpoint.tensors.items()}
@@ -53,9 +54,12 @@ def merge_adapter(
                 raise UserError(f"{key} is not finite in {tensor.dtype} once merged. Try --float32.")
         return tensor
 
-    with staged_folder(folder) as staging:
+    with staged_folder(folder, vacant=True) as staging:
         for name, keys in shards.items():
-            tensors = {key: merged(key) for key in keys}
+            try:
+                tensors = {key: merged(key) for key in keys}
+            finally:
+                checkpoint.close_files()
             total_bytes += sum(tensor.nbytes for tensor in tensors.values())
             save_file(tensors, staging / name, {"format": "pt"})
             del tensors
@@ -63,7 +67,10 @@ def merge_adapter(
         if list(shards) != [SINGLE_FILE]:
             weight_map = {key: name for name, keys in shards.items() for key in keys}
             write_json({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, staging / INDEX_FILE)
-        _copy_other_files(checkpoint, staging, as_float32=as_float32)
+        copy_base_files(checkpoint, staging, as_float32=as_float32)
+        if chat_template is not None:
+            replace_template(staging, chat_template)
+        replace_card(staging, weights, base_model, has_template=chat_template is not None)
     return stats
 
 
@@ -87,19 +94,3 @@ def _check_every_update_fits(checkpoint: BaseCheckpoint, merger: Merger, weights
                 f"{checkpoint.folder} does not hold {name} once and whole under a name that we know. "
                 "If transformers loads it, merge with PEFT's merge_and_unload."
             )
-
-
-def _copy_other_files(checkpoint: BaseCheckpoint, folder: Path, *, as_float32: bool) -> None:
-    """Copies the config, the tokenizer and the like, and records the new dtype if the merge has changed it."""
-    for path in checkpoint.folder.iterdir():
-        # With an adapter's config beside them, transformers would add that adapter to the merged weights.
-        is_skipped = path.name.endswith(_WEIGHT_SUFFIXES) or path.name.startswith(".") or path.name == CONFIG_FILE
-        if path.is_file() and not is_skipped:
-            shutil.copyfile(path, folder / path.name)
-        elif path.name == _TEMPLATES_FOLDER:
-            shutil.copytree(path, folder / path.name, copy_function=shutil.copyfile)
-    if checkpoint.is_mxfp4 or as_float32:
-        config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
-        dtype = "float32" if as_float32 else "bfloat16"
-        config |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
-        write_json(config, folder / "config.json")

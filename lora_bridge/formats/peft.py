@@ -17,8 +17,8 @@ from lora_bridge.adapters.weights import AdapterWeights, Factors
 from lora_bridge.formats.files import StoredAdapter, write_files
 from lora_bridge.formats.names import parent_of
 from lora_bridge.formats.peft_config import peft_name
+from lora_bridge.formats.replacing import staged_adapter
 from lora_bridge.formats.reshaping import alpha_for
-from lora_bridge.formats.staging import staged_folder
 from lora_bridge.spec import Projection, is_moe
 
 KEY_PREFIX = "base_model.model."
@@ -35,16 +35,17 @@ def write_peft(
     *,
     moe_model: bool = False,
     revision: str | None = None,
+    chat_template: str | None = None,
 ) -> None:
     """Writes `weights` to `folder`, where PEFT can load them.
 
     PEFT needs the dense MLP layers of an MoE model to be targeted in another way than those of a dense model. Pass
     `moe_model` for such a model, since an adapter that targets no MoE block does not show it.
     """
-    adapter = peft_adapter(weights, base_model, moe_model=moe_model)
+    adapter = replace(peft_adapter(weights, base_model, moe_model=moe_model), chat_template=chat_template)
     if revision is not None:
         adapter = replace(adapter, config=adapter.config | {"revision": revision})
-    with staged_folder(folder) as staging:
+    with staged_adapter(folder) as staging:
         write_files(adapter, staging)
 
 

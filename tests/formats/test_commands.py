@@ -1,4 +1,6 @@
+import json
 import shlex
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -157,6 +159,28 @@ def test_nothing_is_overwritten(command, run):
     assert {path: path.read_bytes() for path in Path().glob("*/*")} == before
     Path("empty").mkdir()
     assert run(f"{command} adapter --out empty")[0] == 0
+
+
+@pytest.mark.parametrize(("format", "flag"), [("vllm", "--lora-modules"), ("sglang", "--lora-paths")])
+def test_a_shell_reads_the_serve_command_as_it_is_meant(format, flag, run):
+    prepare("llama")
+    Path("adapter/chat_template.jinja").write_text("{{ messages }}")
+    model = str(Path("base").rename("it's my $HOME"))
+    out = "out; echo $(pwd) *"
+    status, output = run(shlex.join(["export", "adapter", "--format", format, "--base-model", model, "--out", out]))
+    assert status == 0
+    printed = output.partition("To use it:\n")[2].splitlines()[0]
+    words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {printed}"], text=True).splitlines()
+    assert model in words
+    assert words[words.index(flag) + 1] == f"adapter={out}"
+    assert Path(words[words.index("--chat-template") + 1]).read_text() == "{{ messages }}"
+
+
+def test_vllm_gets_a_folder_with_a_comma_as_json(run):
+    prepare("llama")
+    words = shlex.split(run("export adapter --format vllm --out a,b")[1].partition("To use it:\n")[2])
+    assert json.loads(words[words.index("--lora-modules") + 1]) == {"name": "adapter", "path": "a,b"}
+    assert "--chat-template" not in words
 
 
 @pytest.mark.parametrize(

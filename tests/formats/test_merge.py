@@ -7,13 +7,14 @@ import weakref
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from lora_bridge import load_adapter, save_adapter
 from lora_bridge.cli import main
-from lora_bridge.formats import merging
+from lora_bridge.formats import base_checkpoint, merging
 from tests.formats.adapters import EXPERT_MODES, MODELS, adapted, assert_same_logits, base, update
 
 # A key of each family's published checkpoints.
@@ -85,7 +86,7 @@ def test_a_single_file_with_the_names_of_transformers_5(name, tmp_path):
     assert merge(tmp_path) == 0
     assert_same_logits(load(tmp_path / "out"), model)
     files = {path.name for path in (tmp_path / "out").iterdir()}
-    assert files == {"model.safetensors", "config.json", "generation_config.json", "tokenizer.json"}
+    assert files == {"model.safetensors", "config.json", "generation_config.json", "tokenizer.json", "README.md"}
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "gpt_oss_wide"])
@@ -168,6 +169,40 @@ def test_one_shard_is_held_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(merging.BaseCheckpoint, "read", read_if_released)
     assert merge(tmp_path) == 0
     assert len(written) == len(tensors_in(tmp_path / "base"))
+
+
+@pytest.mark.parametrize("flags", [[], ["--float32"]])
+def test_a_shard_is_not_opened_again_for_each_tensor(flags, tmp_path, monkeypatch):
+    opened = []
+    safe_open = base_checkpoint.safe_open
+    monkeypatch.setattr(base_checkpoint, "safe_open", lambda *args: opened.append(args) or safe_open(*args))
+    prepare(tmp_path, "qwen3_moe", dtype=torch.bfloat16, saving={"max_shard_size": "1GB"})
+    assert merge(tmp_path, *flags) == 0
+    assert len(tensors_in(tmp_path / "out")) > 40
+    assert len(opened) == 1 + len(shards(tmp_path / "out"))
+
+
+def test_a_large_shard_is_not_left_mapped_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(base_checkpoint, "_MAX_MAPPED_BYTES", 10_000)
+    closed = []
+    close_files = merging.BaseCheckpoint.close_files
+    monkeypatch.setattr(merging.BaseCheckpoint, "close_files", lambda self: closed.append(close_files(self)))
+    model, _ = prepare(tmp_path, "qwen3_moe", saving={"max_shard_size": "1GB"})
+    assert merge(tmp_path) == 0
+    assert 3 < len(closed) <= 1 + (tmp_path / "base" / "model.safetensors").stat().st_size // 10_000
+    assert_same_logits(load(tmp_path / "out"), model)
+
+
+def test_the_card_is_not_the_bases(tmp_path):
+    _, weights = prepare(tmp_path, "llama")
+    (tmp_path / "base" / "README.md").write_text(base_card := "---\nlicense: mit\n---\n# Base\nIt scores 99.\n")
+    projections = [factors.projection for factors in weights.values()]
+    merging.merge_adapter(weights, projections, tmp_path / "base", tmp_path / "out", base_model="org/model")
+    card = ModelCard.load(tmp_path / "out" / "README.md")
+    assert (card.data.base_model, card.data.base_model_relation) == ("org/model", "finetune")
+    assert "with a LoRA adapter merged in" in card.text
+    assert "99" not in card.text
+    assert (tmp_path / "out" / "README.base.md").read_text() == base_card
 
 
 def change_json(path, change):

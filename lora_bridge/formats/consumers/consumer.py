@@ -52,8 +52,8 @@ class Consumer(ABC):
         """Returns the tensors and the adapter config from which this program computes the update of `weights`."""
 
     @abstractmethod
-    def usage(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str) -> str:
-        """Returns the command or the line of code that loads the export in `folder`."""
+    def usage(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str, *, has_template: bool) -> str:
+        """Returns the shell command or the code that loads the export in `folder`, and its chat template if any."""
 
     @abstractmethod
     def loading_problem(self, stored: StoredFactor, file: InspectedFile) -> str | None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.families import family_of
 from lora_bridge.formats.consumers.consumer import Consumer, ExportOptions, InspectedFile
-from lora_bridge.formats.files import StoredAdapter
+from lora_bridge.formats.files import TEMPLATE_FILE, StoredAdapter
 from lora_bridge.formats.fused import FusedPacking
 from lora_bridge.formats.keys import StoredFactor
 from lora_bridge.formats.peft import KEY_PREFIX, peft_adapter
@@ -29,11 +30,14 @@ class Peft(Consumer):
             weights = {name: resized(factors, rank, alpha / rank) for name, factors in weights.items()}
         return peft_adapter(weights, options.base_model, moe_model=family_of(config).num_experts(config) > 0)
 
-    def usage(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str) -> str:
+    def usage(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str, *, has_template: bool) -> str:
         arguments = repr(adapter_config["base_model_name_or_path"] or "BASE_MODEL")
         if revision := adapter_config.get("revision"):
             arguments += f", revision={revision!r}"
-        return f"peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({arguments}), {folder!r})"
+        code = f"peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({arguments}), {folder!r})"
+        if has_template:
+            code += f"\ntokenizer.chat_template = Path({os.path.join(folder, TEMPLATE_FILE)!r}).read_text('utf-8')"
+        return code
 
     def loading_problem(self, stored: StoredFactor, file: InspectedFile) -> str | None:
         config = file.adapter.config

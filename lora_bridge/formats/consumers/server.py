@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shlex
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -14,7 +16,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.families import Family, all_families, family_of
 from lora_bridge.families.family import ServerSupport
 from lora_bridge.formats.consumers.consumer import Consumer, ExportOptions
-from lora_bridge.formats.files import StoredAdapter
+from lora_bridge.formats.files import TEMPLATE_FILE, StoredAdapter
 from lora_bridge.formats.names import parent_of
 from lora_bridge.formats.peft import base_config
 from lora_bridge.formats.reshaping import alpha_for, common_rank_and_alpha, resized
@@ -33,6 +35,8 @@ class Server(Consumer):
     max_rank: int | None = None
     # Whether experts may have a lower rank than the other layers. They are most of the file, so padding them is costly.
     takes_lower_expert_rank: bool
+    # The words of its command line that come before the model's name.
+    command: tuple[str, ...]
     # Whether a file that adapts one of q, k and v, or one of a dense gate and up, must have factors for the others.
     needs_whole_dense_layers: bool
 
@@ -52,6 +56,16 @@ class Server(Consumer):
             checked = ", ".join(name for name, other in all_families().items() if self.support(other).moe_blocks)
             return f"its names for a {family.model_type} MoE block are unchecked (checked: {checked})"
         return support.mlp_unsupported_reason(projection.leaf, config) if projection.role == "mlp" else None
+
+    @abstractmethod
+    def lora_arguments(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str) -> list[str]:
+        """Returns the arguments with which the server loads the export in `folder`."""
+
+    def usage(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str, *, has_template: bool) -> str:
+        words = [*self.command, *_model_arguments(adapter_config), *self.lora_arguments(weights, adapter_config, folder)]
+        if has_template:  # Neither server looks for one in an adapter's folder.
+            words += ["--chat-template", os.path.join(folder, TEMPLATE_FILE)]
+        return shlex.join(words)
 
     def convert(self, weights: AdapterWeights, config: PreTrainedConfig, options: ExportOptions) -> StoredAdapter:
         self._refuse_unsupported(weights, config)
@@ -96,11 +110,11 @@ class Server(Consumer):
         return fillers
 
 
-def model_arguments(adapter_config: Mapping[str, Any]) -> str:
+def _model_arguments(adapter_config: Mapping[str, Any]) -> list[str]:
     """Returns the base model and its revision, as both servers' command lines take them."""
     base = adapter_config["base_model_name_or_path"] or "BASE_MODEL"
     revision = adapter_config.get("revision")
-    return f"{base} --revision {revision}" if revision else base
+    return [base, "--revision", revision] if revision else [base]
 
 
 def _zero_factors(projection: Projection, like: Tensor) -> Factors:

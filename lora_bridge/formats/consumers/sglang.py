@@ -16,7 +16,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.families import Family
 from lora_bridge.families.family import ServerSupport
 from lora_bridge.formats.consumers.consumer import ExportOptions, InspectedFile
-from lora_bridge.formats.consumers.server import GATE_UP, QKV, Server, model_arguments
+from lora_bridge.formats.consumers.server import GATE_UP, QKV, Server
 from lora_bridge.formats.keys import StoredFactor
 from lora_bridge.formats.peft import factor_pair
 from lora_bridge.formats.peft_config import pattern_name, plan_named
@@ -42,6 +42,7 @@ _NEEDED_BESIDE = {
 class Sglang(Server):
     format = "sglang"
     name = "SGLang"
+    command = ("python", "-m", "sglang.launch_server", "--model-path")
     takes_shared_outer = True
     takes_lower_expert_rank = False
     needs_whole_dense_layers = True
@@ -66,12 +67,10 @@ class Sglang(Server):
                 tensors |= factor_pair(name, factors.a, factors.b)
         return tensors
 
-    def usage(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str) -> str:
+    def lora_arguments(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str) -> list[str]:
         has_experts = any(factors.projection.num_experts for factors in weights.values())
-        return (
-            f"python -m sglang.launch_server --model-path {model_arguments(adapter_config)} --enable-lora "
-            f"--lora-paths adapter={folder} --lora-strict-loading{' --lora-backend triton' if has_experts else ''}"
-        )
+        backend = ["--lora-backend", "triton"] if has_experts else []
+        return ["--enable-lora", "--lora-paths", f"adapter={folder}", "--lora-strict-loading", *backend]
 
     def loading_problem(self, stored: StoredFactor, file: InspectedFile) -> str | None:
         if stored.storage == "fused":

@@ -3,6 +3,7 @@
 `make test-consumers` checks these rules against vLLM's own loader.
 """
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.families import Family
 from lora_bridge.families.family import ServerSupport
 from lora_bridge.formats.consumers.consumer import ExportOptions, InspectedFile
-from lora_bridge.formats.consumers.server import Server, model_arguments
+from lora_bridge.formats.consumers.server import Server
 from lora_bridge.formats.fused import FusedPacking
 from lora_bridge.formats.keys import StoredFactor
 from lora_bridge.formats.names import parent_of, per_expert_name
@@ -26,6 +27,7 @@ _RANK_CHOICES = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 class Vllm(Server):
     format = "vllm"
     name = "vLLM"
+    command = ("vllm", "serve")
     max_rank = _RANK_CHOICES[-1]
     takes_lower_expert_rank = True
     needs_whole_dense_layers = False
@@ -45,10 +47,11 @@ class Vllm(Server):
                 tensors |= factor_pair(per_expert_name(factors.projection, family), factors.a, factors.b)
         return tensors
 
-    def usage(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str) -> str:
+    def lora_arguments(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str) -> list[str]:
         rank = next(choice for choice in _RANK_CHOICES if choice >= adapter_config["r"])
-        model = model_arguments(adapter_config)
-        return f"vllm serve {model} --enable-lora --max-lora-rank {rank} --lora-modules adapter={folder}"
+        # vLLM reads anything with a comma as JSON.
+        module = json.dumps({"name": "adapter", "path": folder}) if "," in folder else f"adapter={folder}"
+        return ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", module]
 
     def loading_problem(self, stored: StoredFactor, file: InspectedFile) -> str | None:
         config = file.adapter.config

@@ -1,0 +1,37 @@
+"""Writes an adapter into a folder that may hold an earlier one, and keeps what the user has written or edited there."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lora_bridge.formats.files import CARD_FILE, CONFIG_FILE, TEMPLATE_FILE, checksum, recorded_checksums
+from lora_bridge.formats.staging import keep_original, staged_folder
+
+
+@contextmanager
+def staged_adapter(folder: Path, *, vacant: bool = False) -> Iterator[Path]:
+    """Does what `staged_folder` does, for an adapter's files.
+
+    A text file that is not as we wrote it is copied aside before it is replaced. One that is as we wrote it, and that
+    the new adapter lacks, describes the earlier adapter, and is removed.
+    """
+    with staged_folder(folder, vacant=vacant) as staging:
+        yield staging
+        if not vacant:
+            _make_way(folder, staging)
+
+
+def _make_way(folder: Path, staging: Path) -> None:
+    recorded = recorded_checksums(folder)
+    for name in (CONFIG_FILE, TEMPLATE_FILE, CARD_FILE):
+        old = folder / name
+        new = staging / name
+        # Without a record, a config is taken as part of the adapter that the caller asks to replace.
+        if not old.is_file() or (name == CONFIG_FILE and name not in recorded):
+            continue
+        content = old.read_bytes()
+        if checksum(content) == recorded.get(name):
+            if not new.exists():
+                old.unlink()
+        elif new.exists() and new.read_bytes() != content:
+            keep_original(old)
