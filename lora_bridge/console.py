@@ -12,6 +12,7 @@ from rich.table import Table
 
 from lora_bridge.distributed import launch_rank
 from lora_bridge.spec import FactorPlan, Projection, layer_pattern
+from lora_bridge.terminal import show
 
 _SHOWN_METRICS = ("loss", "reward", "kl", "grad_norm")
 
@@ -22,7 +23,7 @@ def _is_first_rank() -> bool:
 
 def log(text: str) -> None:
     if _is_first_rank():
-        print(text, flush=True)
+        show(text)
 
 
 def show_adapters(projections: Sequence[Projection], plans: Mapping[str, FactorPlan]) -> None:

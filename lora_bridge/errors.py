@@ -3,9 +3,15 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from lora_bridge.terminal import printable
+
 
 class UserError(ValueError):
     """A mistake in a recipe, data file, adapter or layout. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        # The message may quote a row or a server, and in a user's own program it is Python that prints it.
+        return printable(super().__str__())
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from lora_bridge.distributed import launch_rank
+from lora_bridge.terminal import show
 
 
 def report_error(message: str) -> None:
@@ -26,8 +27,7 @@ def report_error(message: str) -> None:
 
 def _print(message: str) -> None:
     rank = launch_rank()
-    sys.stderr.write(f"error{'' if rank == 0 else f' (rank {rank})'}: {message}\n")
-    sys.stderr.flush()
+    show(f"error{'' if rank == 0 else f' (rank {rank})'}: {message}", file=sys.stderr)
 
 
 def _print_once(message: str, record: Path) -> None:

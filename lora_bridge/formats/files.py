@@ -42,7 +42,7 @@ class StoredAdapter:
 
 
 def write_files(adapter: StoredAdapter, folder: Path, card: str | None = None) -> None:
-    """Writes the adapter and its model `card` into an empty `folder`. The weights file records the others' checksums."""
+    """Writes the adapter and its model `card` into an empty `folder`. The weights record the others' checksums."""
     write_json(adapter.config, folder / CONFIG_FILE)
     for name, text in ((TEMPLATE_FILE, adapter.chat_template), (CARD_FILE, card)):
         if text is not None:

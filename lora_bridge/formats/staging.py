@@ -59,7 +59,7 @@ def require_vacant(folder: Path) -> None:
 
 
 def keep_original(path: Path) -> Path:
-    """Copies a file that is about to be replaced to NAME.original.EXT, or NAME.original-2.EXT and so on if that is taken.
+    """Copies a file that is about to be replaced to NAME.original.EXT, or else NAME.original-2.EXT and so on.
 
     Returns the copy, which may be an earlier one with the same content.
     """

@@ -13,16 +13,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lora_bridge.errors import UserError
-from lora_bridge.formats.staging import staged_folder
-from lora_bridge.recipe import Recipe, dump_recipe
+from lora_bridge.formats.work_folders import remove_leftovers
 from lora_bridge.run_dir.history import CHECKPOINTS_FOLDER
+from lora_bridge.run_dir.saved_recipe import RECIPE_FILE
+from lora_bridge.terminal import show
 
 ADAPTER_FOLDER = "adapter"
 METRICS_FILE = "metrics.jsonl"
 SAMPLES_FILE = "samples.jsonl"
 _STEP_LOGS = (METRICS_FILE, SAMPLES_FILE)
 _LOG_START = b'{"step": '
-_RECIPE_FILE = "recipe.yaml"
+# Each line of a run's log has this key, which another program's is unlikely to have.
+_LOG_MARKS = {METRICS_FILE: b'"step_seconds": ', SAMPLES_FILE: b'"truncated": '}
+_MAX_LINE_BYTES = 1 << 24
 # Sorts after the adapter's own files, so it is the last to be replaced.
 _FINISHED_FILE = "training.json"
 _DISK_ADVICE = "Earlier checkpoints are whole. Free some space or fix the folder, then run the same command."
@@ -46,13 +49,12 @@ def claim_folder(folder: Path) -> Iterator[None]:
                 f"Another run is using {folder} ({owner}). Stop it, or choose another output_dir."
             ) from None
         except OSError as error:
-            print(f"{folder} cannot be locked ({error.strerror}): start no second run in it.", file=sys.stderr)
+            show(f"{folder} cannot be locked ({error.strerror}): start no second run in it.", file=sys.stderr)
         try:
             lock.truncate(0)
             lock.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
             for place in filter(Path.exists, (folder, folder / CHECKPOINTS_FOLDER, folder / ADAPTER_FOLDER)):
-                for leftover in place.glob(".*.partial-*"):
-                    shutil.rmtree(leftover, ignore_errors=True)
+                remove_leftovers(place)
                 with tempfile.TemporaryFile(dir=place, buffering=0) as probe:
                     probe.write(bytes(4096))
         except OSError as error:
@@ -81,25 +83,20 @@ def explain_full_disk() -> Iterator[None]:
         raise UserError(f"Cannot write {error.filename or 'a file'}: {error.strerror}.\n{_DISK_ADVICE}") from None
 
 
-def write_recipe(folder: Path, recipe: Recipe) -> None:
-    """Writes recipe.yaml. A file of that name that the user wrote is kept as recipe.original.yaml."""
-    path = folder / _RECIPE_FILE
-    with staged_folder(folder) as staging:
-        if path.exists() and not _has_our_recipe(folder):
-            shutil.copyfile(path, staging / "recipe.original.yaml")
-        (staging / _RECIPE_FILE).write_text(dump_recipe(recipe), encoding="utf-8")
-
-
 def refuse_foreign_logs(folder: Path, *, has_checkpoint: bool) -> None:
     """Refuses a file that has a log's name and that no run wrote, since the run would truncate it.
 
-    A run writes its recipe before its logs, and starts each of their lines with the step.
+    A run writes its recipe before its logs, and starts each of their lines with the step. Before a first checkpoint
+    the whole file would go, so its first line is looked at more closely.
     """
     try:
         for path in filter(Path.is_file, (folder / name for name in _STEP_LOGS)):
             with path.open("rb") as file:
-                start = file.read(len(_LOG_START)).rstrip(b"\0")  # A power cut can leave zeros.
-            if start and not (_LOG_START.startswith(start) and (has_checkpoint or _has_our_recipe(folder))):
+                line = file.readline(_MAX_LINE_BYTES)
+            start = line[: len(_LOG_START)].rstrip(b"\0")  # A power cut can leave zeros.
+            is_marked = _LOG_MARKS[path.name] in line or not line.endswith(b"\n")
+            is_ours = _LOG_START.startswith(start) and (has_checkpoint or (is_marked and _has_full_recipe(folder)))
+            if start and not is_ours:
                 raise UserError(
                     f"{path} would be overwritten: a run keeps its log under that name. "
                     "Move it away, or choose another output_dir."
@@ -122,11 +119,18 @@ def sync_logs(folder: Path) -> None:
             os.fsync(file.fileno())
 
 
-def publish_adapter(folder: Path, files: Iterable[Path], step: int) -> None:
-    """Copies `files` to adapter/, and marks the run as finished. An earlier adapter stays until the copy is whole."""
-    with staged_folder(folder / ADAPTER_FOLDER) as staging:
-        for path in files:
-            shutil.copyfile(path, staging / path.name)
+def publish_adapter(folder: Path, checkpoint: Path, step: int) -> None:
+    """Copies the checkpoint's adapter to adapter/, and marks the run as finished.
+
+    An earlier adapter stays until the copy is whole.
+    """
+    from lora_bridge.formats.files import CONFIG_FILE, TEMPLATE_FILE, WEIGHTS_FILE  # This imports torch.
+    from lora_bridge.formats.replacing import staged_adapter
+
+    template = [TEMPLATE_FILE] if (checkpoint / TEMPLATE_FILE).exists() else []
+    with staged_adapter(folder / ADAPTER_FOLDER) as staging:
+        for name in (CONFIG_FILE, WEIGHTS_FILE, *template):
+            shutil.copyfile(checkpoint / name, staging / name)
         (staging / _FINISHED_FILE).write_text(json.dumps({"format_version": 1, "step": step}) + "\n")
 
 
@@ -141,8 +145,8 @@ def finished_step(folder: Path) -> int:
         raise UserError(f"{adapter} would be overwritten. Move it away, or choose another output_dir.") from None
 
 
-def _has_our_recipe(folder: Path) -> bool:
-    path = folder / _RECIPE_FILE
+def _has_full_recipe(folder: Path) -> bool:
+    path = folder / RECIPE_FILE
     return path.is_file() and path.read_bytes().startswith(b"format_version:")
 
 

@@ -28,10 +28,13 @@ _FIRST_MOMENTS_FILE = "first_moments.safetensors"
 _SECOND_MOMENTS_FILE = "second_moments.safetensors"
 
 
-def write_adapter(weights: AdapterWeights, folder: Path, recipe: Recipe, engine: Engine) -> None:
+def write_adapter(
+    weights: AdapterWeights, folder: Path, recipe: Recipe, engine: Engine, chat_template: str | None
+) -> None:
     """Writes one of the engine's adapters as a PEFT folder that names the recipe's base model."""
     model = recipe.model
-    write_peft(weights, folder, model.path, moe_model=is_moe(engine.projections), revision=model.revision)
+    moe_model = is_moe(engine.projections)
+    write_peft(weights, folder, model.path, moe_model=moe_model, revision=model.revision, chat_template=chat_template)
 
 
 def is_finite(weights: AdapterWeights) -> bool:
@@ -45,12 +48,19 @@ class Checkpointer:
     """
 
     def __init__(
-        self, recipe: Recipe, run: RunIdentity, engine: Engine, other_adapters: Sequence[str], ranks: Coordinator
+        self,
+        recipe: Recipe,
+        run: RunIdentity,
+        engine: Engine,
+        other_adapters: Sequence[str],
+        ranks: Coordinator,
+        chat_template: str | None = None,
     ) -> None:
         self.recipe = recipe
         self.run = run
         self.engine = engine
         self.ranks = ranks
+        self.chat_template = chat_template
         self.step = self.last_good_step = 0
         self._other_adapters = {f"{name}.safetensors": name for name in other_adapters}
 
@@ -85,7 +95,7 @@ class Checkpointer:
         with writing_to(output_dir):
             sync_logs(output_dir)  # A checkpoint must not outlive the lines of the steps that it covers.
             with staged_folder(checkpoint_folder(output_dir, manifest.step)) as staging:
-                write_adapter(weights, staging, self.recipe, self.engine)
+                write_adapter(weights, staging, self.recipe, self.engine, self.chat_template)
                 for name, values in other_files.items():
                     save_file({key: tensor.contiguous() for key, tensor in _tensors(values)}, staging / name)
                 write_manifest(staging, manifest)

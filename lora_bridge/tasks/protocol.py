@@ -34,6 +34,8 @@ class TaskDefinition:
     sections: tuple[str, ...] = ()
     # Raises UserError for settings that contradict each other.
     check: Callable[[Recipe], None] = lambda recipe: None
+    # Given the metrics of one or more steps, says why none of them taught the adapter anything useful, or returns None.
+    stall_reason: Callable[[Recipe, Sequence[Mapping[str, float]]], str | None] = lambda recipe, steps: None
 
     def rollout_backend(self, recipe: Recipe) -> str | None:
         """Returns where the task's steps sample, or None if they do not. Memory planning depends on it."""

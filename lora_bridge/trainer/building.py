@@ -1,5 +1,6 @@
 """Builds a recipe's tokenizer, task and engine."""
 
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 
 from lora_bridge.adapters.precision import matmul_dtype
 from lora_bridge.console import log, show_adapters
-from lora_bridge.data.template import Template
+from lora_bridge.data.template import Template, read_template_file
 from lora_bridge.distributed import World, launch_rank
 from lora_bridge.engines.base import Engine
 from lora_bridge.engines.huggingface.engine import TransformersEngine
@@ -20,6 +21,7 @@ from lora_bridge.engines.huggingface.loading import load_model, load_skeleton
 from lora_bridge.engines.processes import EngineName, process_device
 from lora_bridge.engines.protocol import DEFAULT_ADAPTER
 from lora_bridge.errors import UserError
+from lora_bridge.formats.files import TEMPLATE_FILE, read_template
 from lora_bridge.formats.reading import read_adapter
 from lora_bridge.models import adapted
 from lora_bridge.models.sites import AdapterInit
@@ -41,11 +43,27 @@ def load_tokenizer(recipe: Recipe) -> tuple[PreTrainedTokenizerBase, frozenset[i
         )
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the tokenizer of model.path={model.path}: {error}") from None
+    _warn_of_unused_template(recipe, tokenizer.chat_template)
     stop_token_ids = {tokenizer.eos_token_id, *Template(recipe.data, tokenizer).turn_end_ids()}
     with suppress(OSError):  # Many models have no generation config.
         more = GenerationConfig.from_pretrained(model.path, revision=model.revision).eos_token_id
         stop_token_ids.update(more if isinstance(more, list) else [more])
     return tokenizer, frozenset(stop_token_ids - {None})
+
+
+def load_chat_template(recipe: Recipe) -> str | None:
+    """Returns the text of `data.chat_template`, to be saved with the adapter. Call it once: the file may change."""
+    return read_template_file(recipe.data.chat_template) if recipe.data.chat_template else None
+
+
+def _warn_of_unused_template(recipe: Recipe, tokenizer_template: object) -> None:
+    """Warns if `lora.init_from` was trained with a chat template that this run leaves unused."""
+    if recipe.lora.init_from is None or recipe.data.chat_template:
+        return
+    folder = Path(recipe.lora.init_from)
+    if read_template(folder) not in (None, tokenizer_template):
+        override = shlex.quote(f"data.chat_template={folder / TEMPLATE_FILE}")
+        log(f"warning: lora.init_from has its own chat template, and this run uses the model's. To keep it: {override}")
 
 
 def build_task(recipe: Recipe) -> Task:

@@ -16,6 +16,7 @@ from lora_bridge.run_dir.metrics import MetricsLog
 from lora_bridge.run_dir.state import Checkpointer
 from lora_bridge.tasks.protocol import Task
 from lora_bridge.trainer.signals import StopRequest
+from lora_bridge.trainer.stalls import StallWatch
 
 _STABILITY_ADVICE = (
     "Lower train.lr, or set model.dtype=float32. If the adapter has diverged, also delete the newest checkpoint."
@@ -53,6 +54,7 @@ class TrainingLoop:
         self.checkpoints = checkpoints
         self.ranks = ranks
         self.log = MetricsLog(recipe)
+        self.stalls = StallWatch(recipe)
         self.step = checkpoints.step  # the last step that is done
         self.last_good_step = checkpoints.last_good_step  # the last that was not skipped
 
@@ -71,6 +73,8 @@ class TrainingLoop:
                     metrics = self._train(step)
                     with suppress(OSError):  # Ctrl-C also ends a `tee` that we print to, and the save is still to come.
                         progress.update(metrics)
+                    if warning := self.stalls.warning_after(step, metrics):
+                        _log_if_possible(warning)
                     if step == 1:
                         metrics |= {f"initial_{name}": value for name, value in initial.items()}
                     if signal_number := self._finish_step(step, metrics, stop):

@@ -30,7 +30,7 @@ from lora_bridge.run_dir.state import is_finite, write_adapter
 from lora_bridge.sampling.protocol import Completion, Decoding, Request, as_sample
 from lora_bridge.spec import LoraSpec
 from lora_bridge.tasks.sft.task import cross_entropy
-from lora_bridge.trainer.building import build_engine, init_from_saved, load_tokenizer
+from lora_bridge.trainer.building import build_engine, init_from_saved, load_chat_template, load_tokenizer
 from lora_bridge.trainer.inputs import Content, Inputs
 from lora_bridge.trainer.loop import step_seed
 from lora_bridge.trainer.overrides import load_with_overrides
@@ -63,6 +63,7 @@ class LoraTrainer:
         engine_name = choose_engine(self._recipe, rehearse=False)
         join_until_exit(engine_name)
         self.tokenizer, self._stop_token_ids = load_tokenizer(self._recipe)
+        self._chat_template = load_chat_template(self._recipe)
         vocab_size = load_config(model_source(self._recipe.model)).get_text_config().vocab_size
         self._inputs = Inputs(self._recipe.data, self.tokenizer, self._stop_token_ids, vocab_size)
         with explain_out_of_memory(self._recipe, None, loading=True):
@@ -212,7 +213,8 @@ class LoraTrainer:
         weights = engine.weights(adapter)
         if not is_finite(weights):
             raise UserError(f"The adapter {adapter!r} has overflowed, and is not saved. Lower the learning rate.")
-        engine.world.on_first(lambda: write_adapter(weights, Path(path).expanduser(), self._recipe, engine))
+        folder = Path(path).expanduser()
+        engine.world.on_first(lambda: write_adapter(weights, folder, self._recipe, engine, self._chat_template))
 
     @property
     def _engine(self) -> Engine:

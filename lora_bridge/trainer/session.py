@@ -7,7 +7,6 @@ from lora_bridge.console import log
 from lora_bridge.data.store import FORMAT_VERSION as DATA_VERSION
 from lora_bridge.distributed import Coordinator, World
 from lora_bridge.engines.processes import EngineName
-from lora_bridge.formats.files import CONFIG_FILE, WEIGHTS_FILE
 from lora_bridge.planning.out_of_memory import explain_out_of_memory
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.run_dir.changes import recipe_settings
@@ -18,17 +17,19 @@ from lora_bridge.run_dir.folder import (
     explain_full_disk,
     publish_adapter,
     rewind_logs,
-    write_recipe,
     writing_to,
 )
 from lora_bridge.run_dir.history import checkpoint_folder, keep_newest, set_aside
 from lora_bridge.run_dir.manifest import RunIdentity
+from lora_bridge.run_dir.metrics import read_metrics
 from lora_bridge.run_dir.resume import EarlierRun, find_earlier_run
+from lora_bridge.run_dir.saved_recipe import write_recipe
 from lora_bridge.run_dir.state import Checkpointer
 from lora_bridge.tasks import task_of
 from lora_bridge.tasks.protocol import Task
-from lora_bridge.trainer.building import build_engine, build_task
+from lora_bridge.trainer.building import build_engine, build_task, load_chat_template
 from lora_bridge.trainer.loop import TrainingLoop
+from lora_bridge.trainer.stalls import closing_warning
 
 
 def run_training(recipe: Recipe, engine_name: EngineName) -> int:
@@ -52,7 +53,10 @@ def run_training(recipe: Recipe, engine_name: EngineName) -> int:
             if needs_steps and (signal_number := _train(recipe, engine_name, task, run, earlier, ranks)):
                 return 128 + signal_number
             ranks.on_first(lambda: _finish(recipe, None if needs_steps else earlier))
+        warning = ranks.on_first(lambda: closing_warning(recipe, read_metrics(folder)))
     log(f"The adapter is in {folder / ADAPTER_FOLDER}")
+    if warning:
+        log(warning)
     return 0
 
 
@@ -66,6 +70,7 @@ def _train(
 ) -> int:
     """Loads the model and the newest checkpoint, and trains. Returns the signal that stopped it early, or 0."""
     rollout_backend = task_of(recipe).rollout_backend(recipe)
+    chat_template = load_chat_template(recipe)
     task.connect()
     with explain_out_of_memory(recipe, rollout_backend, loading=True):
         engine = build_engine(_with_checkpoint_as_init(earlier, recipe), engine_name)
@@ -73,7 +78,7 @@ def _train(
         run = ranks.on_first(lambda: _identify(recipe, task, earlier))
     with explain_out_of_memory(recipe, rollout_backend, loading=False), explain_full_disk():
         task.start(engine)
-        checkpoints = Checkpointer(recipe, run, engine, task.saved_adapters, ranks)
+        checkpoints = Checkpointer(recipe, run, engine, task.saved_adapters, ranks, chat_template)
         if earlier is not None:
             checkpoints.restore(earlier.checkpoint)
             heading = f"Resuming after step {earlier.step}, from {earlier.checkpoint.folder}"
@@ -129,7 +134,7 @@ def _prepare_folder(recipe: Recipe, earlier: EarlierRun | None) -> None:
         for path in earlier.damaged if earlier is not None else ():
             set_aside(path)
         rewind_logs(folder, earlier.step if earlier is not None else 0)
-        write_recipe(folder, recipe)
+        write_recipe(folder, recipe, earlier.checkpoint.manifest.run.settings if earlier is not None else None)
 
 
 def _finish(recipe: Recipe, unprepared: EarlierRun | None) -> None:
@@ -140,4 +145,4 @@ def _finish(recipe: Recipe, unprepared: EarlierRun | None) -> None:
         _prepare_folder(recipe, unprepared)
     with writing_to(folder):
         keep_newest(folder, recipe.train.keep_checkpoints)
-        publish_adapter(folder, [checkpoint_folder(folder, step) / name for name in (CONFIG_FILE, WEIGHTS_FILE)], step)
+        publish_adapter(folder, checkpoint_folder(folder, step), step)

@@ -183,3 +183,12 @@ def test_other_errors_keep_their_traceback(run, before_step):
     before_step(1, lambda: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError, match="size"):
         run.train()
+
+
+def test_escape_codes_in_a_rewards_error_are_spelt_out(run, tmp_path, capfd):
+    (tmp_path / "reward.py").write_text("def fail(**_):\n    raise ValueError('\\x1b[2J')\n")
+    grpo = ("task=grpo", f"grpo.reward={tmp_path / 'reward.py'}:fail", "grpo.group_size=2", "rollout.max_new_tokens=2")
+    assert main(["train", *run.arguments(*grpo)]) == 2
+    printed = "".join(capfd.readouterr())
+    assert r"\x1b[2J" in printed
+    assert "\x1b" not in printed

@@ -62,23 +62,6 @@ def test_the_saved_recipe_reruns_as_it_is(uninterrupted, tmp_path, monkeypatch):
     assert_identical(Run(saved, tmp_path / "again").train(), uninterrupted)
 
 
-def test_a_recipe_of_the_users_own_in_the_output_folder_is_kept(run):
-    run.folder.mkdir()
-    text = f"# Mine\nextends: {run.recipe_file}\n"
-    (run.folder / "recipe.yaml").write_text(text)
-    Run(run.folder / "recipe.yaml", run.folder).train("train.steps=1").train("train.steps=2")
-    assert (run.folder / "recipe.original.yaml").read_text() == text
-
-
-@pytest.mark.parametrize("name", ["samples.jsonl", "metrics.jsonl"])
-def test_a_file_of_the_users_own_with_a_logs_name_is_kept(run, name):
-    run.folder.mkdir()
-    (run.folder / name).write_text(text := '{"question": "q", "answer": "a"}\n')
-    with pytest.raises(UserError, match=f"{name} would be overwritten"):
-        run.train()
-    assert (run.folder / name).read_text() == text
-
-
 def test_grpo_keys_under_sft_get_a_warning(run, capsys):
     assert main(["train", *run.arguments("grpo.group_size=3"), "--show"]) == 0
     assert "task=sft ignores grpo.group_size" in capsys.readouterr().err

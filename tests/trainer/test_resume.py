@@ -67,7 +67,7 @@ def test_steps_after_the_checkpoint_are_logged_once(run, uninterrupted, before_s
     with (run.folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "lo')
     (run.folder / "samples.jsonl").write_text("".join(f'{{"step": {step}}}\n' for step in (3, 4, 4, 5)))
-    (run.folder / "checkpoints" / ".step-000006.partial-0").mkdir()
+    (run.folder / "checkpoints" / ".step-000006.partial-0123abcd").mkdir()
     first_lines = run.lines("samples.jsonl")[:3]
 
     assert_identical(run.train(), uninterrupted)

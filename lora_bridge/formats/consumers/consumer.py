@@ -52,7 +52,9 @@ class Consumer(ABC):
         """Returns the tensors and the adapter config from which this program computes the update of `weights`."""
 
     @abstractmethod
-    def usage(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str, *, has_template: bool) -> str:
+    def usage(
+        self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str, *, has_template: bool
+    ) -> str:
         """Returns the shell command or the code that loads the export in `folder`, and its chat template if any."""
 
     @abstractmethod

@@ -30,7 +30,9 @@ class Peft(Consumer):
             weights = {name: resized(factors, rank, alpha / rank) for name, factors in weights.items()}
         return peft_adapter(weights, options.base_model, moe_model=family_of(config).num_experts(config) > 0)
 
-    def usage(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str, *, has_template: bool) -> str:
+    def usage(
+        self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str, *, has_template: bool
+    ) -> str:
         arguments = repr(adapter_config["base_model_name_or_path"] or "BASE_MODEL")
         if revision := adapter_config.get("revision"):
             arguments += f", revision={revision!r}"

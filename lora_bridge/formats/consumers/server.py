@@ -61,8 +61,14 @@ class Server(Consumer):
     def lora_arguments(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str) -> list[str]:
         """Returns the arguments with which the server loads the export in `folder`."""
 
-    def usage(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str, *, has_template: bool) -> str:
-        words = [*self.command, *_model_arguments(adapter_config), *self.lora_arguments(weights, adapter_config, folder)]
+    def usage(
+        self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str, *, has_template: bool
+    ) -> str:
+        words = [
+            *self.command,
+            *_model_arguments(adapter_config),
+            *self.lora_arguments(weights, adapter_config, folder),
+        ]
         if has_template:  # Neither server looks for one in an adapter's folder.
             words += ["--chat-template", os.path.join(folder, TEMPLATE_FILE)]
         return shlex.join(words)

@@ -4,6 +4,7 @@ from lora_bridge.data.prompts import PROMPT_ROWS
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.rewards.reward import checked_weights
+from lora_bridge.tasks.grpo.stalls import stall_reason
 from lora_bridge.tasks.protocol import Overrides, Task, TaskContext, TaskDefinition
 
 
@@ -49,5 +50,10 @@ def _miniature(recipe: Recipe) -> Overrides:
 
 
 GRPO = TaskDefinition(
-    build=_build, row_type=PROMPT_ROWS, miniature=_miniature, sections=("grpo", "rollout"), check=_check
+    build=_build,
+    row_type=PROMPT_ROWS,
+    miniature=_miniature,
+    sections=("grpo", "rollout"),
+    check=_check,
+    stall_reason=stall_reason,
 )
