@@ -70,7 +70,7 @@ def _read(path: Path, is_header: HeaderTest) -> Iterator[Row]:
         for magic, kind in _UNSUPPORTED.items():
             if head.startswith(magic):
                 raise UserError(f"{path} is {kind}. Give JSONL, JSON, CSV, Parquet or plain text.")
-        encoding = json.detect_encoding(head)
+        encoding: str = json.detect_encoding(head)
         looks_like_json = _JSON_START.match(head.decode(encoding, "ignore"))
         is_json = suffix in _JSON_SUFFIXES or (looks_like_json and suffix not in _TABLE_SUFFIXES)
         if not is_json:

@@ -187,12 +187,15 @@ class ServerSampler:
         connection = self._connection
         body = api.request_body(self._adapter, request.token_ids.tolist(), seed, decoding)
         reply = connection.request_json(api.generate_route, body)
-        with suppress(LookupError, TypeError, ValueError, OverflowError):
+        try:
             tokens, logprobs, reason = api.parse_reply(reply)
             completion = Completion(np.array(tokens, np.int64), np.array(logprobs, np.float32), reason == "length")
-            if reason in ("stop", "length") and self._is_valid(completion, decoding):
-                self._check_stop_token(completion, decoding)
-                return completion
+            is_valid = reason in ("stop", "length") and self._is_valid(completion, decoding)
+        except (LookupError, TypeError, ValueError, OverflowError):
+            is_valid = False
+        if is_valid:
+            self._check_stop_token(completion, decoding)
+            return completion
         raise UserError(
             f"The rollout server at {connection.url} did not return a finished completion with this model's token ids "
             f"and their log-probabilities. Check its log, and that it is a recent {api.name}. "
