@@ -172,7 +172,7 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _check_rollout_size(self) -> "Recipe":
         count = self.train.batch_size * self.grpo.group_size
-        if self.task == "grpo" and count > _MAX_SAMPLES_PER_STEP:
+        if count > _MAX_SAMPLES_PER_STEP:
             raise ValueError(
                 f"train.batch_size times grpo.group_size is {count:,} completions a step, "
                 f"and the limit is {_MAX_SAMPLES_PER_STEP:,}. Lower one of them."
