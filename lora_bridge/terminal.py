@@ -5,6 +5,7 @@ rewrite earlier lines or set the clipboard.
 """
 
 import re
+import sys
 from typing import TextIO
 
 # Control codes other than tab and newline, the marks that reorder a line, and lone surrogates, which cannot be encoded.
@@ -18,4 +19,6 @@ def printable(text: str) -> str:
 
 def show(text: str, *, file: TextIO | None = None) -> None:
     """Prints a line, to standard output by default. It is one write, so that the lines of several ranks do not mix."""
-    print(printable(text) + "\n", end="", file=file, flush=True)
+    encoding = getattr(file or sys.stdout, "encoding", None) or "utf-8"
+    line = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    print(line + "\n", end="", file=file, flush=True)

@@ -19,6 +19,7 @@ from lora_bridge.data.template import Template
 from lora_bridge.engines.protocol import LossItem, samples_of
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import ColumnsSection, DataSection
+from lora_bridge.terminal import printable
 
 Messages = Sequence[Mapping[str, Any]]
 TokenIds = Sequence[int] | NDArray[np.integer] | torch.Tensor
@@ -108,7 +109,7 @@ class Inputs:
         rendered = row_type.render(self._template, example)
         for remark in rendered.remarks:
             text = f"These messages {remark}." if isinstance(remark, str) else f"{remark.kind}: {remark.name!r}"
-            warnings.warn(text, stacklevel=4)
+            warnings.warn(printable(text), stacklevel=4)
         ((token_ids, mask),) = self._encoder.encode([rendered])
         return np.array(token_ids, np.int64), np.array(list(mask), bool)
 
