@@ -4,7 +4,7 @@ A layer's cache is a row of slots, one for each token, in pages of `page_size`. 
 `first` to `end`, and token i lives in page `table[i // page_size]`. The new token is the last.
 
 Shapes: B sequences; N query heads; M key heads; D head size; V value head size; P pages of a sequence; S cache slots;
-K keys.
+K keys; U = N / M.
 """
 
 import sys
@@ -21,7 +21,7 @@ from lora_bridge.adapters.self_check import compare_with_reference
 from lora_bridge.ops.registry import FastPath
 
 # The plain version copies the keys that it reads. It takes this many values at a time, which stay in a CPU's cache.
-_GATHERED_ELEMENTS = {"cpu": 2**17, "other": 2**26}
+_GATHERED_ELEMENTS = {"cpu": 2**19, "other": 2**26}
 
 
 class LayerCache(NamedTuple):
@@ -39,7 +39,7 @@ class PageTable:
     page_size: int
     window: int | None
     most_keys: Sequence[int]
-    _chunks: dict[int, list] = field(default_factory=dict, init=False)
+    _chunks: dict[tuple[int, int], list] = field(default_factory=dict, init=False)
 
     @property
     def most_visible(self) -> int:
@@ -49,26 +49,29 @@ class PageTable:
     def last_slots_B(self) -> Tensor:
         return self._slots(slice(None), self.end_B[:, None] - 1)[:, 0]
 
-    def chunks(self, max_keys: int) -> list[tuple[slice, Tensor, Tensor]]:
+    def chunks(self, max_keys: int, num_key_heads: int) -> list[tuple[slice, Tensor, Tensor]]:
         """Cuts the batch into chunks of about `max_keys` keys, so that short sequences are not padded to long ones.
 
-        Each has its rows, the [rows, K] slots of their last keys, and a mask that is -inf where no such key exists.
-        There the slot is that of the first key, since one that was never written may hold a NaN, which no mask removes.
+        Each has its sequences; the [B, M, K] rows of their last keys, in a cache viewed as [S * M, D]; and a mask that
+        is -inf where no such key exists. There the row is the first key's, since a slot that was never written may hold
+        a NaN, which no mask removes.
         """
-        if max_keys not in self._chunks:
-            self._chunks[max_keys] = list(self._cut(max_keys))
-        return self._chunks[max_keys]
+        if (max_keys, num_key_heads) not in self._chunks:
+            self._chunks[max_keys, num_key_heads] = list(self._cut(max_keys, num_key_heads))
+        return self._chunks[max_keys, num_key_heads]
 
-    def _cut(self, max_keys: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def _cut(self, max_keys: int, num_key_heads: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
         widths = [min(count, self.window or count) for count in self.most_keys]
+        heads_M1 = torch.arange(num_key_heads, device=self.end_B.device)[:, None]
         start = 0
         for end in range(1, len(widths) + 1):
             if end == len(widths) or (end + 1 - start) * max(widths[start : end + 1]) > max_keys:
-                rows, width = slice(start, end), max(widths[start:end])
-                tokens = self.end_B[rows, None] + torch.arange(-width, 0, device=self.end_B.device)
-                first = self.first_B[rows, None]
-                mask = torch.zeros_like(tokens, dtype=torch.float32).masked_fill_(tokens < first, -torch.inf)
-                yield rows, self._slots(rows, tokens.maximum(first)), mask[:, None, None]
+                part = slice(start, end)
+                tokens_BK = self.end_B[part, None] + torch.arange(-max(widths[part]), 0, device=self.end_B.device)
+                first_B1 = self.first_B[part, None]
+                mask_BK = torch.zeros_like(tokens_BK, dtype=torch.float32).masked_fill_(tokens_BK < first_B1, -torch.inf)
+                slots_BK = self._slots(part, tokens_BK.maximum(first_B1))
+                yield part, slots_BK[:, None] * num_key_heads + heads_M1, mask_BK[:, None, None]
                 start = end
 
     def _slots(self, rows: slice, tokens_BK: Tensor) -> Tensor:
@@ -96,23 +99,24 @@ def attend(query_BND: Tensor, cache: LayerCache, pages: PageTable, scale: float,
 def plain_attend(
     query_BND: Tensor, cache: LayerCache, pages: PageTable, scale: float, sinks_N: Tensor | None
 ) -> Tensor:
-    """Computes in fp32, as the trainer's fused attention does: bf16 rounds whole units off a large score."""
+    """Takes the scores in fp32, as the trainer's fused attention does: bf16 rounds whole units off a large score."""
+    num_key_heads = cache.key_SMD.shape[1]
+    keys, values = (x.flatten(0, 1) for x in cache)
     dtype = torch.promote_types(query_BND.dtype, torch.float32)
-    query_BMUD = query_BND.to(dtype).unflatten(1, (cache.key_SMD.shape[1], -1))
+    query_BMUD = (query_BND.to(dtype) * scale).unflatten(1, (num_key_heads, -1))
     max_keys = _GATHERED_ELEMENTS["cpu" if query_BND.is_cpu else "other"] // cache.key_SMD.stride(0)
     outputs = []
-    for rows, slots, mask in pages.chunks(max_keys):
-        query = query_BMUD[rows]
-        key, value = (
-            F.embedding(slots, x.flatten(1)).view(*slots.shape, *x.shape[1:]).transpose(1, 2).to(dtype) for x in cache
-        )
+    for part, rows_BMK, mask in pages.chunks(max_keys, num_key_heads):
+        scores = (query_BMUD[part] @ F.embedding(rows_BMK, keys).to(dtype).mT).add_(mask)
         if sinks_N is None:
-            output = F.scaled_dot_product_attention(query, key, value, mask.to(dtype), scale=scale)
+            weights = scores.softmax(3)
         else:
-            sinks = sinks_N.to(dtype).view(*query.shape[1:3], 1).expand(len(query), -1, -1, -1)
-            output = torch.cat([query @ key.mT * scale + mask, sinks], dim=3).softmax(3)[..., :-1] @ value
-        outputs.append(output.flatten(1, 2))
-    return torch.cat(outputs).to(query_BND.dtype)
+            sinks = sinks_N.to(dtype).view(num_key_heads, -1, 1).expand(len(scores), -1, -1, -1)
+            weights = torch.cat([scores, sinks], dim=3).softmax(3)[..., :-1]
+        # A weighted sum of the cache's rows where they lie, with no copy.
+        rows = rows_BMK[:, :, None].expand_as(weights).flatten(0, 2)
+        outputs.append(F.embedding_bag(rows, values, mode="sum", per_sample_weights=weights.flatten(0, 2).to(values.dtype)))
+    return torch.cat(outputs).unflatten(0, query_BND.shape[:2])
 
 
 def rotate_and_store(
