@@ -48,6 +48,7 @@ class Adapter(nn.Module):
         self.lora_a = nn.Parameter(torch.zeros(layout.local_shape("a"), device=device, dtype=dtype))
         self.lora_b = nn.Parameter(torch.zeros(layout.local_shape("b"), device=device, dtype=dtype))
         is_fused = len(layout.layer.projections) > 1
+        self._is_whole_and_dense = not (is_fused or layout.layer.experts) and sharding.group is None
         self.register_buffer("row_owners", layout.row_owners().to(device) if is_fused else None, persistent=False)
 
     def factor(self, factor: Factor) -> nn.Parameter:
@@ -57,6 +58,8 @@ class Adapter(nn.Module):
         """Returns `output`, the base layer's result for `x`, plus the update. `groups` gives each expert's rows."""
         if not self.enabled:
             return output
+        if self._is_whole_and_dense and not (self.training or torch.is_grad_enabled()) and x.dim() > 1:
+            return self._infer(x, output)
         dtype = self._dtype_for(output)
         x_TI = x.reshape(-1, x.shape[-1]).to(dtype)
         output_TO = output.reshape(-1, output.shape[-1]).to(dtype)
@@ -75,6 +78,13 @@ class Adapter(nn.Module):
     def extra_repr(self) -> str:
         plans = self.layout.plans.items()
         return ", ".join(f"{name.rpartition('.')[2]}(rank={plan.rank}, scale={plan.scale:g})" for name, plan in plans)
+
+    def _infer(self, x: Tensor, output: Tensor) -> Tensor:
+        """Does what `forward` does in the fewest operators, since in decoding their number is what costs time."""
+        dtype = self._dtype_for(output)
+        tensors = (x.flatten(0, -2), output.flatten(0, -2), self.lora_a, self.lora_b)
+        x_TI, output_TO, a_RI, b_OR = (each if each.dtype == dtype else each.to(dtype) for each in tensors)
+        return torch.addmm(output_TO, F.linear(x_TI, a_RI), b_OR.T, alpha=self.scales[0]).view_as(output).type_as(output)
 
     def _dtype_for(self, output: Tensor) -> torch.dtype:
         """Returns the dtype in which to run the two matmuls."""

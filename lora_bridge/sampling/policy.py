@@ -5,18 +5,21 @@ Shapes: T tokens; H hidden; Y routers; K experts per token.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lora_bridge.models.huggingface.attention import AttentionLayer, AttentionPattern, causal_attention
 from lora_bridge.models.huggingface.decode_layers import PagedAttention, fused_layers, fused_layers_match
 from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.models.huggingface.routing import recorded_routes
+from lora_bridge.models.routing import wrapped_method
 from lora_bridge.ops.paged import LayerCache, PageTable
 from lora_bridge.sampling.cache import PAGE_SIZE, CachedLayer
+
+_FEW_ROWS = 128
 
 
 class Policy:
@@ -48,6 +51,8 @@ class Policy:
         with ExitStack() as stack:
             if self._can_fuse:
                 stack.enter_context(fused_layers(self.model, attention_layers))
+            for linear in self._cpu_linears:
+                stack.enter_context(wrapped_method(linear, "forward", partial(_linear_for_few_rows, linear)))
             if record_routes:
                 self._chosen = stack.enter_context(recorded_routes(self.model))
                 stack.callback(setattr, self, "_chosen", None)
@@ -65,6 +70,11 @@ class Policy:
         return hidden_TH, None if self._chosen is None else torch.stack(self._chosen, dim=1)
 
     @cached_property
+    def _cpu_linears(self) -> list[nn.Linear]:
+        linears = (module for module in self.model.base_model.modules() if type(module) is nn.Linear)
+        return [linear for linear in linears if linear.weight.is_cpu and linear.weight.dtype == torch.float32 and "forward" not in vars(linear)]
+
+    @cached_property
     def _can_fuse(self) -> bool:
         return fused_layers_match(self.model, [layer.attention for layer in self.layers], self._trial_step)
 
@@ -80,3 +90,12 @@ class Policy:
             window = layer.attention.window
             tables[window] = PageTable(rows.int()[:, None], rows * 0, rows * 0 + 3, PAGE_SIZE, window, [3] * 5)
         self.forward(rows * 7 + 3, rows * 13 + 11, PagedAttention(caches, tables))
+
+
+def _linear_for_few_rows(linear: nn.Linear, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Computes (W @ x.T).T. With a few rows in fp32, a CPU's BLAS is up to twice as fast with the weight on the left."""
+    x_TI = x.reshape(-1, x.shape[-1])
+    if len(x_TI) > _FEW_ROWS:
+        return forward(x)
+    y_TO = (linear.weight @ x_TI.T).T.contiguous()
+    return (y_TO if linear.bias is None else y_TO.add_(linear.bias)).view(*x.shape[:-1], -1)
