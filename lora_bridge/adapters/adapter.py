@@ -84,7 +84,9 @@ class Adapter(nn.Module):
         dtype = self._dtype_for(output)
         tensors = (x.flatten(0, -2), output.flatten(0, -2), self.lora_a, self.lora_b)
         x_TI, output_TO, a_RI, b_OR = (each if each.dtype == dtype else each.to(dtype) for each in tensors)
-        return torch.addmm(output_TO, F.linear(x_TI, a_RI), b_OR.T, alpha=self.scales[0]).view_as(output).type_as(output)
+        return (
+            torch.addmm(output_TO, F.linear(x_TI, a_RI), b_OR.T, alpha=self.scales[0]).view_as(output).type_as(output)
+        )
 
     def _dtype_for(self, output: Tensor) -> torch.dtype:
         """Returns the dtype in which to run the two matmuls."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lora_bridge.adapters.grouped import ALIGNMENT, LowRank, TokenGroups, loop_gemm, torch_gemm
 from lora_bridge.adapters.precision import matmul_dtype
 from lora_bridge.adapters.self_check import compare_with_reference
+from lora_bridge.ops.kernels import rows_per_tile
 from lora_bridge.ops.registry import FastPath
 
 # Where the host loops over the experts, it unpacks this many elements at a time: on a CPU, few enough to be reused
@@ -43,8 +44,8 @@ class PackedStack(nn.Module, ABC):
         """Returns these experts' values."""
 
     @abstractmethod
-    def kernel(self, dtype: torch.dtype, transposed: bool) -> Callable[..., Tensor] | None:
-        """A GEMM of (x, offsets, low rank) that reads the packed form, if one works here for inputs of `dtype`."""
+    def kernel(self, dtype: torch.dtype, tile: int, transposed: bool) -> Callable[..., Tensor] | None:
+        """Returns a GEMM of (x, offsets, low rank) that reads the packed form, if it works here with `tile` rows."""
 
 
 def frozen_gemm(x_TI: Tensor, weight_EOI: Tensor | PackedStack, groups: TokenGroups) -> Tensor:
@@ -58,7 +59,7 @@ def frozen_gemm(x_TI: Tensor, weight_EOI: Tensor | PackedStack, groups: TokenGro
 
 
 def decode_kernel(x_TI: Tensor, weight_EOI: Tensor | PackedStack) -> Callable[[Tensor, Tensor, LowRank], Tensor] | None:
-    """The kernel that also applies an adapter's B, if this is inference on few rows and that kernel works here."""
+    """Returns the kernel that also applies an adapter's B, if this is inference on few rows and it works here."""
     if torch.is_grad_enabled() or len(x_TI) > _FEW_ROWS * weight_EOI.shape[0]:
         return None
     return _kernel(x_TI, weight_EOI, transposed=False)
@@ -98,17 +99,20 @@ def _multiply(x_TI: Tensor, weight: Tensor | PackedStack, groups: TokenGroups, t
 
 
 def _kernel(x_TI: Tensor, weight: Tensor | PackedStack, transposed: bool) -> Callable[..., Tensor] | None:
+    """Returns our kernel for this GEMM, if it works. Each tile size is a program of its own, with its own self-check."""
+    tile = rows_per_tile(len(x_TI), weight.shape[0], x_TI.dtype)
     if isinstance(weight, PackedStack):
-        return weight.kernel(x_TI.dtype, transposed)
-    if x_TI.dtype != weight.dtype or not FROZEN_GEMM.works(x_TI.device, x_TI.dtype):
+        return weight.kernel(x_TI.dtype, tile, transposed)
+    weight_EOI = weight.mT if transposed else weight
+    if x_TI.dtype != weight.dtype or not FROZEN_GEMM.works(x_TI.device, x_TI.dtype, tile, weight_EOI.stride(2) != 1):
         return None
     from lora_bridge.ops.kernels.frozen import plain_gemm
 
-    return partial(plain_gemm, weight.mT if transposed else weight)
+    return partial(plain_gemm, weight_EOI)
 
 
 def _seconds(method: Callable[[], Tensor], device: torch.device) -> float:
-    """The best of three calls, of which the first may compile. A method that finds no memory never wins."""
+    """Returns the best time of three calls, of which the first may compile. A method that finds no memory never wins."""
     best = torch.inf
     for _ in range(3):
         _wait_for(device)
@@ -153,7 +157,8 @@ def _expert_by_expert(x_TI: Tensor, weight_EIO: Tensor, groups: TokenGroups) -> 
 
 def _unpack_first(x_TI: Tensor, stack: PackedStack, groups: TokenGroups, transposed: bool) -> Tensor:
     """Unpacks the whole stack if a kernel can take it without the host, and otherwise a few experts at a time."""
-    if FROZEN_GEMM.works(x_TI.device, x_TI.dtype):
+    tile = rows_per_tile(len(x_TI), stack.shape[0], x_TI.dtype)
+    if FROZEN_GEMM.works(x_TI.device, x_TI.dtype, tile, transposed):
         return _multiply(x_TI, stack.unpack(slice(None), x_TI.dtype), groups, transposed)
     dtype = matmul_dtype(x_TI.device, x_TI.dtype)
     num_experts, *features = stack.shape
@@ -169,8 +174,8 @@ def _unpack_first(x_TI: Tensor, stack: PackedStack, groups: TokenGroups, transpo
     return torch.cat(results)
 
 
-def check_kernel(kernel: Callable[..., Tensor], weight_EOI: Tensor) -> None:
-    """Raises unless `kernel` multiplies by this weight of three experts, for few rows with an adapter and for many."""
+def check_kernel(kernel: Callable[..., Tensor], weight_EOI: Tensor, tile: int) -> None:
+    """Raises unless `kernel` multiplies by this weight of three experts in tiles of `tile` rows, with and without B."""
     device, dtype = weight_EOI.device, weight_EOI.dtype
     _, out_features, in_features = weight_EOI.shape
 
@@ -182,21 +187,22 @@ def check_kernel(kernel: Callable[..., Tensor], weight_EOI: Tensor) -> None:
         return y_TO + low_rank.scale * loop_gemm(low_rank.hidden_TR.float(), low_rank.b_EOR, groups)
 
     def run(function: Callable[..., Tensor], draw: Callable[..., Tensor]) -> Tensor:
-        few, many = (TokenGroups.from_counts(counts, device).offsets_E for counts in ((35, 0, 5), (150, 0, 77)))
-        x_TI = draw(227, in_features).detach().to(dtype)
-        low_rank = LowRank(draw(40, 8).detach().to(dtype), draw(3, out_features, 8).detach(), 3.0)
-        return torch.cat([function(x_TI[:40], few, low_rank), function(x_TI, many, None)])
+        counts = (tile + 3, 0, tile // 2 - 3)
+        offsets_E = TokenGroups.from_counts(counts, device).offsets_E
+        x_TI = draw(sum(counts), in_features).detach().to(dtype)
+        low_rank = LowRank(draw(len(x_TI), 8).detach().to(dtype), draw(3, out_features, 8).detach(), 3.0)
+        return torch.cat([function(x_TI, offsets_E, low_rank), function(x_TI, offsets_E, None)])
 
     compare_with_reference(partial(run, kernel), partial(run, reference), device, dtype)
 
 
-def _check_plain_weights(device: torch.device, dtype: torch.dtype) -> None:
+def _check_plain_weights(device: torch.device, dtype: torch.dtype, tile: int = 32, transposed: bool = False) -> None:
     from lora_bridge.ops.kernels.frozen import plain_gemm
 
     generator = torch.Generator().manual_seed(0)
     weight_EOI = torch.randn(3, 160, 96, generator=generator, device="cpu").to(device, dtype)
-    for weight in (weight_EOI, weight_EOI.mT):
-        check_kernel(partial(plain_gemm, weight), weight)
+    weight_EOI = weight_EOI.mT if transposed else weight_EOI
+    check_kernel(partial(plain_gemm, weight_EOI), weight_EOI, tile)
 
 
 FROZEN_GEMM = FastPath("frozen experts' grouped GEMM", _check_plain_weights)

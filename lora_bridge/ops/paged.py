@@ -69,7 +69,9 @@ class PageTable:
                 part = slice(start, end)
                 tokens_BK = self.end_B[part, None] + torch.arange(-max(widths[part]), 0, device=self.end_B.device)
                 first_B1 = self.first_B[part, None]
-                mask_BK = torch.zeros_like(tokens_BK, dtype=torch.float32).masked_fill_(tokens_BK < first_B1, -torch.inf)
+                mask_BK = torch.zeros_like(tokens_BK, dtype=torch.float32).masked_fill_(
+                    tokens_BK < first_B1, -torch.inf
+                )
                 slots_BK = self._slots(part, tokens_BK.maximum(first_B1))
                 yield part, slots_BK[:, None] * num_key_heads + heads_M1, mask_BK[:, None, None]
                 start = end
@@ -115,7 +117,9 @@ def plain_attend(
             weights = torch.cat([scores, sinks], dim=3).softmax(3)[..., :-1]
         # A weighted sum of the cache's rows where they lie, with no copy.
         rows = rows_BMK[:, :, None].expand_as(weights).flatten(0, 2)
-        outputs.append(F.embedding_bag(rows, values, mode="sum", per_sample_weights=weights.flatten(0, 2).to(values.dtype)))
+        outputs.append(
+            F.embedding_bag(rows, values, mode="sum", per_sample_weights=weights.flatten(0, 2).to(values.dtype))
+        )
     return torch.cat(outputs).unflatten(0, query_BND.shape[:2])
 
 

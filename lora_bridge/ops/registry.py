@@ -43,6 +43,15 @@ def run_check(check: Callable[[], None]) -> Outcome:
     return Outcome("passed")
 
 
+def kernel_unsupported_reason(device: torch.device) -> str | None:
+    """Says why our kernels are not used on `device`, or returns None."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    if is_nvidia and torch.cuda.get_device_capability(device) < (8, 0):
+        # They would compile and pass their checks, but with no bf16 tensor cores they spill most of their registers.
+        return "our kernels need an Ampere or later card"
+    return triton_unsupported_reason(device)
+
+
 @dataclass(eq=False)
 class FastPath:
     """One fast path. Creating it registers it.
@@ -53,7 +62,7 @@ class FastPath:
 
     name: str
     check: Callable[..., None] | None = None
-    unsupported_reason: Callable[[torch.device], str | None] = triton_unsupported_reason
+    unsupported_reason: Callable[[torch.device], str | None] = kernel_unsupported_reason
     fallback: str = "plain torch does its work"
     _usable: dict[Hashable, bool] = field(default_factory=dict, init=False, repr=False)
     _warned: set[str | None] = field(default_factory=set, init=False, repr=False)

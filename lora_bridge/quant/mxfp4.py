@@ -34,17 +34,16 @@ class Mxfp4Stack(PackedStack):
             from lora_bridge.ops.kernels.mxfp4 import unpack  # type: ignore[no-redef]
         return unpack(self.blocks_EOG16[experts], self.scales_EOG[experts], dtype)
 
-    def kernel(self, dtype: torch.dtype, transposed: bool) -> Callable[..., Tensor] | None:
-        if not MXFP4_GEMM.works(self.device, dtype):
+    def kernel(self, dtype: torch.dtype, tile: int, transposed: bool) -> Callable[..., Tensor] | None:
+        if not MXFP4_GEMM.works(self.device, dtype, tile, transposed):
             return None
-        scaled_dot = dtype.itemsize == 2 and SCALED_DOT.works(self.device, dtype)
-        return _kernel(self.blocks_EOG16, self.scales_EOG, transposed, scaled_dot)
+        return _kernel(self.blocks_EOG16, self.scales_EOG, transposed)
 
 
-def _kernel(blocks_EOG16: Tensor, scales_EOG: Tensor, transposed: bool, scaled_dot: bool) -> Callable[..., Tensor]:
+def _kernel(blocks_EOG16: Tensor, scales_EOG: Tensor, transposed: bool) -> Callable[..., Tensor]:
     from lora_bridge.ops.kernels.frozen import mxfp4_gemm
 
-    return partial(mxfp4_gemm, blocks_EOG16, scales_EOG, transposed=transposed, scaled_dot=scaled_dot)
+    return partial(mxfp4_gemm, blocks_EOG16, scales_EOG, transposed=transposed)
 
 
 def _plain_unpack(blocks_EOG16: Tensor, scales_EOG: Tensor, dtype: torch.dtype) -> Tensor:
@@ -79,18 +78,11 @@ def _check_unpacking(device: torch.device, dtype: torch.dtype) -> None:
     )
 
 
-def _check_gemm(device: torch.device, dtype: torch.dtype) -> None:
+def _check_gemm(device: torch.device, dtype: torch.dtype, tile: int = 32, transposed: bool = False) -> None:
     packed = _example(device)
     weight_EOI = _plain_unpack(*packed, dtype)
-    check_kernel(_kernel(*packed, transposed=False, scaled_dot=False), weight_EOI)
-    check_kernel(_kernel(*packed, transposed=True, scaled_dot=False), weight_EOI.mT)
-
-
-def _check_scaled_dot(device: torch.device, dtype: torch.dtype) -> None:
-    packed = _example(device)
-    check_kernel(_kernel(*packed, transposed=False, scaled_dot=True), _plain_unpack(*packed, dtype))
+    check_kernel(_kernel(*packed, transposed), weight_EOI.mT if transposed else weight_EOI, tile)
 
 
 UNPACKING = FastPath("MXFP4 unpacking", _check_unpacking)
 MXFP4_GEMM = FastPath("MXFP4 grouped GEMM", _check_gemm, fallback="experts are unpacked for every use")
-SCALED_DOT = FastPath("MXFP4 scaled dot", _check_scaled_dot, fallback="our portable code decodes the weights")

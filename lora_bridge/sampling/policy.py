@@ -72,7 +72,11 @@ class Policy:
     @cached_property
     def _cpu_linears(self) -> list[nn.Linear]:
         linears = (module for module in self.model.base_model.modules() if type(module) is nn.Linear)
-        return [linear for linear in linears if linear.weight.is_cpu and linear.weight.dtype == torch.float32 and "forward" not in vars(linear)]
+        return [
+            linear
+            for linear in linears
+            if linear.weight.is_cpu and linear.weight.dtype == torch.float32 and "forward" not in vars(linear)
+        ]
 
     @cached_property
     def _can_fuse(self) -> bool:

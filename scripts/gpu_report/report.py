@@ -13,8 +13,7 @@ class Report:
 
     def __init__(self, folder: Path, stage: str) -> None:
         self._path, self._stage = folder / "report.jsonl", stage
-        self._path.touch()
-        self._num_printed = len(self._lines())
+        self._num_printed = len(whole_lines(self._path))
 
     def write(self, **values: object) -> None:
         time = datetime.now(UTC).isoformat(timespec="seconds")
@@ -23,10 +22,12 @@ class Report:
 
     def print_new(self) -> None:
         """Prints the lines that any process has added since the last call."""
-        for line in self._lines()[self._num_printed :]:
+        for line in whole_lines(self._path)[self._num_printed :]:
             values = {key: value for key, value in json.loads(line).items() if key not in ("version", "time", "stage")}
             print(f"{self._stage:<9}", "  ".join(f"{key}={value}" for key, value in values.items()), flush=True)
             self._num_printed += 1
 
-    def _lines(self) -> list[str]:
-        return self._path.read_text().split("\n")[:-1]  # a line that is still being written has no end yet
+
+def whole_lines(path: Path) -> list[str]:
+    """Returns the lines of a file that another process may be writing, without one that has no end yet."""
+    return path.read_text().split("\n")[:-1] if path.exists() else []

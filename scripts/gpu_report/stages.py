@@ -81,15 +81,18 @@ def grpo(subject: Subject, report: Report) -> None:
     overrides = [f"model.path={model}", f"data.path={rows}", "train.steps=1", "grpo.reward=checksum"]
     if not subject.on_gpu:
         overrides += ["rollout.max_new_tokens=24", "train.batch_size=2"]
-    (step,) = subject.train("grpo", "gpt-oss-20b", *overrides)
-    sizes = load_recipe("gpt-oss-20b", overrides)
-    sampled = step["completion_length"] * sizes.train.batch_size * sizes.grpo.group_size
-    shown = ("step_seconds", "rollout_seconds", "completion_length", "logprob_gap", "grad_norm")
-    report.write(
-        sampled_tokens_per_second=round(sampled / step["rollout_seconds"]), **{key: step[key] for key in shown}
-    )
-    if not step["grad_norm"] > 0:
-        raise SystemExit("The step learnt nothing, so its time leaves the backward pass out.")
+    recipe = load_recipe("gpt-oss-20b", overrides)
+    faults = []
+    for step in subject.train("grpo", "gpt-oss-20b", *overrides):  # reported before the run saves, which takes a while
+        sampled = step["completion_length"] * recipe.train.batch_size * recipe.grpo.group_size
+        shown = {key: step[key] for key in ("step_seconds", "rollout_seconds", "completion_length", "logprob_gap")}
+        report.write(sampled_tokens_per_second=round(sampled / step["rollout_seconds"]), **shown)
+        if not step["grad_norm"] > 0:
+            faults.append("The step learnt nothing, so its time leaves the backward pass out.")
+        if not step["logprob_gap"] <= recipe.grpo.max_logprob_gap:
+            faults.append("The sampler's log-probabilities are not the trainer's.")
+    if faults:
+        raise SystemExit(" ".join(faults))
 
 
 def sft(subject: Subject, report: Report) -> None:
@@ -138,9 +141,9 @@ def megatron(subject: Subject, report: Report) -> None:
     rows = subject.write_rows("chats.jsonl", {"prompt": 8, "completion": subject.size(400, 20)})
     overrides = [f"model.path={model}", f"data.path={rows}", "train.steps=3", "train.batch_size=8"]
     script = "scripts/train_lora.py" if has_te else "scripts/gpu_report/with_stand_ins.py"
-    ours = subject.train("megatron", "gpt-oss-20b-sft", *overrides, "engine=megatron", script=script)
+    ours = list(subject.train("megatron", "gpt-oss-20b-sft", *overrides, "engine=megatron", script=script))
     report.write(kernels="Transformer Engine" if has_te else "torch stand-ins", **_by_step(ours))
-    expected = subject.train("transformers", "gpt-oss-20b-sft", *overrides, "engine=transformers")
+    expected = list(subject.train("transformers", "gpt-oss-20b-sft", *overrides, "engine=transformers"))
     report.write(kernels="the transformers engine's", **_by_step(expected))
     # In bf16 the two round differently, which flips some routes.
     for key, tolerance in (("loss", 1e-2), ("grad_norm", 1e-1)):

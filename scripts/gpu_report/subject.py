@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from lora_bridge.planning.known_models import known_config
 from lora_bridge.rehearsal.miniature import byte_tokenizer
 from scripts.benchmark.measure import Options
 from scripts.benchmark.models import GPT_OSS, random_model
-from scripts.gpu_report.report import ROOT
+from scripts.gpu_report.report import ROOT, whole_lines
 
 _MINIATURE = {
     "hidden_size": 64,
@@ -78,12 +80,20 @@ class Subject:
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return path
 
-    def train(self, name: str, recipe: str, *overrides: str, script: str = "scripts/train_lora.py") -> list[dict]:
-        """Runs a shipped recipe under torchrun, without its held-out evaluation, and returns each step's metrics."""
+    def train(self, name: str, recipe: str, *overrides: str, script: str = "scripts/train_lora.py") -> Iterator[dict]:
+        """Runs a shipped recipe under torchrun, without held-out rows, and yields each step's metrics as they come."""
         folder = self.scratch / name
         command = [sys.executable, "-m", "torch.distributed.run", "--standalone", script, "--recipe", recipe]
         settings = [f"output_dir={folder}", "data.eval_rows=null", f"train.require_gpu={str(self.on_gpu).lower()}"]
         if self.on_gpu:
             torch.cuda.empty_cache()
-        subprocess.run([*command, *settings, *overrides], cwd=ROOT, check=True)
-        return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        num_seen, is_running = 0, True
+        with subprocess.Popen([*command, *settings, *overrides], cwd=ROOT) as process:
+            while is_running:
+                time.sleep(0.2)
+                is_running = process.poll() is None
+                for line in whole_lines(folder / "metrics.jsonl")[num_seen:]:
+                    num_seen += 1
+                    yield json.loads(line)
+        if process.returncode:
+            raise SystemExit(f"{recipe} ended with status {process.returncode}.")

@@ -119,9 +119,6 @@ def check_dispatch(device, dtype):
 def check_frozen_gemm(device, dtype):
     """MXFP4 as transformers decodes it, and plain weights in both orientations: forward, backward, and with B."""
     draw = Random(device, dtype)
-    assert frozen.FROZEN_GEMM.works(draw.device, dtype)
-    assert mxfp4.MXFP4_GEMM.works(draw.device, dtype)
-    assert dtype == torch.float32 or mxfp4.SCALED_DOT.works(draw.device, dtype)
     for counts, in_features, out_features, rank, is_shared in GEMMS:
         blocks = draw.integers(0, 256, len(counts), out_features, in_features // 32, 16)
         scales = draw.integers(120, 128, *blocks.shape[:3])

@@ -36,7 +36,8 @@ def launches():
     with on_a_meta_gpu(found.append):
         for name, changes in RECIPES:
             engine = meta_engine(load_recipe(name, []), num_hidden_layers=2, **changes)
-            engine.sample([Request(np.arange(1000), range(128))], Decoding(2, frozenset()))
+            for num_sequences in (128, 8):
+                engine.sample([Request(np.arange(1000), range(num_sequences))], Decoding(2, frozenset()))
             engine.forward_backward(
                 [Sample(np.arange(4097), np.arange(4097) > 4000)], lambda _, logprobs: logprobs.sum()
             )

@@ -55,3 +55,10 @@ def test_doctor_reports_every_fast_path_in_the_source():
     assert len(report) == declared
     assert report["RMS norm"]["result"] == "deferred"
     assert report["paged attention"]["result"] == "unusable"
+
+
+def test_cards_before_ampere_take_the_plain_code_and_are_told(empty_registry, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    monkeypatch.setattr(torch.version, "hip", None)
+    with pytest.warns(UserWarning, match="Ampere"):
+        assert not FastPath("kernel", lambda device, dtype: None).works(GPU, torch.bfloat16)

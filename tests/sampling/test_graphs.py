@@ -12,12 +12,12 @@ from lora_bridge.models.huggingface import decode_layers
 from lora_bridge.sampling import sampler as sampler_module
 from lora_bridge.sampling.protocol import Decoding
 from lora_bridge.sampling.runner import DecodeRunner
-from tests.devices import needs_gpu
+from tests.devices import DEVICES, needs_gpu
 from tests.engines.tiny_engines import adapted
 from tests.ops.interpreter import INTERPRETER
-from tests.sampling.policies import assert_sampled_from, flat, packed, requests_of, sampler_of, tokens_of
+from tests.sampling.policies import as_samples, assert_sampled_from, flat, packed, requests_of, sampler_of, tokens_of
 from tests.sampling.recording import record, record_in_place_of_graphs
-from tests.tiny_models import VOCABULARY, randomise_b, tiny_model
+from tests.tiny_models import VOCABULARY, plain_logprobs, randomise_b, tiny_model
 
 DECODING = Decoding(40, frozenset(range(0, VOCABULARY, 25)), temperature=0.9)
 REQUESTS = requests_of((1, 15, 16, 33, 6), (6, 1, 9, 2, 7))
@@ -163,3 +163,16 @@ def test_the_tuned_path_replays_in_the_interpreter():
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
 def test_the_tuned_path_replays_on_a_gpu(device):
     check_the_tuned_path(device)
+
+
+@pytest.mark.filterwarnings("error:The fast path")
+@pytest.mark.parametrize("device", DEVICES)
+def test_packed_experts_sample_the_right_policy_in_bf16(device):
+    """The interpreter has no bf16, so only a GPU takes the kernels here."""
+    model, stock = packed(tiny_model("gpt_oss").bfloat16())
+    sampler = sampler_of(adapted(model).to(device), batch_size=12)
+    groups, oracle = sampler.sample(REQUESTS, Decoding(40, DECODING.stop_token_ids)), adapted(stock.float())
+    expected = torch.cat([plain_logprobs(oracle, sample) for sample in as_samples(REQUESTS, groups)]).detach()
+    # The median, since rounding flips some experts.
+    assert np.median(np.abs(np.concatenate([c.logprobs for c in flat(groups)]) - expected.numpy())) < 0.03
+    assert sampler.uses_graphs == (device == "cuda")

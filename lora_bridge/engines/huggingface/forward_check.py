@@ -19,7 +19,8 @@ PackedForward = Callable[[Sequence[Sample], int], Tensor]
 
 # A real window is thousands of tokens long, so for the check it is made this short.
 _WINDOW = 3
-_SHORT, _LONG = 6, 16
+# Long enough that a few flipped experts cannot move the median of a sample's errors.
+_SHORT, _LONG = 16, 32
 
 
 @torch.no_grad()
@@ -61,11 +62,18 @@ def check_forward(model: PreTrainedModel, head: OutputHead, rope: RopeByLength, 
     compare([short], "its attention differs from plain causal attention")
     with _short_windows(model):
         compare([long], "its sliding windows differ from those that its masks describe")
-        shorter = Sample(long.token_ids[:4], long.supervised[:4])
-        compare([shorter, short], "one sample changes another's result when packed")
+        compare([_start_of(long, 12), short], "one sample changes another's result when packed")
         if rope.threshold is not None:
             start = max(0, rope.threshold - _SHORT)  # so that only the long sample passes the threshold
-            compare([long, short], "its rotary embedding treats long samples in an unknown way", start)
+            compare(
+                [long, _start_of(short, rope.threshold)],
+                "its rotary embedding treats long samples in an unknown way",
+                start,
+            )
+
+
+def _start_of(sample: Sample, length: int) -> Sample:
+    return Sample(sample.token_ids[:length], sample.supervised[:length])
 
 
 def _inputs(sample: Sample, start: int, device: torch.device) -> dict:

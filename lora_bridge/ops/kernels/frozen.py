@@ -10,14 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from lora_bridge.adapters.grouped import LowRank
-from lora_bridge.ops.kernels import block_size, launching_on
+from lora_bridge.ops.kernels import block_size, launching_on, rows_per_tile
 from lora_bridge.ops.kernels.grouped import find_tile
-from lora_bridge.ops.kernels.mxfp4 import load_blocks
+from lora_bridge.ops.kernels.mxfp4 import decode_blocks
 
 
 def plain_gemm(weight_EOI: Tensor, x_TI: Tensor, offsets_E: Tensor, low_rank: LowRank | None) -> Tensor:
     """Multiplies each expert's rows by its weight, which may have any strides."""
-    return _launch(x_TI, weight_EOI, None, weight_EOI.shape[1], weight_EOI.stride(), offsets_E, low_rank, False)
+    return _launch(x_TI, weight_EOI, None, weight_EOI.shape[1], weight_EOI.stride(), offsets_E, low_rank)
 
 
 def mxfp4_gemm(
@@ -28,19 +28,14 @@ def mxfp4_gemm(
     low_rank: LowRank | None,
     *,
     transposed: bool,
-    scaled_dot: bool,
 ) -> Tensor:
-    """Multiplies by MXFP4 weights or, if `transposed`, by their transposes, as the backward pass does.
-
-    `scaled_dot` leaves the decoding to `tl.dot_scaled`, which takes fewer instructions than our portable code. It needs
-    16-bit inputs, and blocks that lie along the summed axis, so it does nothing if `transposed`.
-    """
+    """Multiplies by MXFP4 weights or, if `transposed`, by their transposes, as the backward pass does."""
     _, rows, blocks_per_row = scales.shape
     # These strides count blocks. The axis along which a block's 32 values lie has a stride of 0.
     strides = (rows * blocks_per_row, *((0, blocks_per_row) if transposed else (blocks_per_row, 0)))
     out_features = 32 * blocks_per_row if transposed else rows
     weights = (blocks.contiguous(), scales.contiguous())
-    return _launch(x_TI, *weights, out_features, strides, offsets_E, low_rank, scaled_dot and not transposed)
+    return _launch(x_TI, *weights, out_features, strides, offsets_E, low_rank)
 
 
 def _launch(
@@ -51,7 +46,6 @@ def _launch(
     strides: tuple[int, ...],
     offsets_E: Tensor,
     low_rank: LowRank | None,
-    scaled_dot: bool,
 ) -> Tensor:
     num_rows, in_features = x_TI.shape
     num_experts = len(offsets_E)
@@ -60,8 +54,7 @@ def _launch(
         return y_TO
     hidden_TR, b_EOR, scale = low_rank or (None, None, 1.0)
     rank = 0 if b_EOR is None else b_EOR.shape[2]
-    # In decoding, a tile holds twice an average expert's rows, so that most weights are read only once.
-    block_t = block_size(2 * num_rows // num_experts, 256 // x_TI.element_size())
+    block_t = rows_per_tile(num_rows, num_experts, x_TI.dtype)
     block_o = max(32, block_size(out_features, 128))
     # Each expert with rows may end on a part-filled tile.
     num_tiles = num_rows // block_t + min(num_experts, num_rows)
@@ -83,7 +76,6 @@ def _launch(
             STRIDE_I=strides[2],
             RANK=rank,
             B_STRIDE_E=0 if b_EOR is None or len(b_EOR) == 1 else out_features * rank,
-            SCALED_DOT=scaled_dot,
             BLOCK_E=block_size(num_experts),
             BLOCK_T=block_t,
             BLOCK_O=block_o,
@@ -104,13 +96,18 @@ def _load_packed_tile(
     BLOCKS_PER_ROW,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    dtype: tl.constexpr,
 ):
     """Decodes a tile of one expert's matrix, in the orientation in which it is stored."""
-    index = tl.arange(0, TILE_ROWS * TILE_COLUMNS // 32)
-    rows = first_row + index // (TILE_COLUMNS // 32)
-    blocks = first_block + index % (TILE_COLUMNS // 32)
-    values = load_blocks(packed, scales, rows * BLOCKS_PER_ROW + blocks, (rows < NUM_ROWS) & (blocks < BLOCKS_PER_ROW))
-    return tl.reshape(values, (TILE_ROWS, TILE_COLUMNS))
+    rows = (first_row + tl.arange(0, TILE_ROWS))[:, None]
+    blocks = (first_block + tl.arange(0, TILE_COLUMNS // 32))[None, :]
+    columns = (first_block * 16 + tl.arange(0, TILE_COLUMNS // 2))[None, :]
+    pairs_at = packed + rows * (BLOCKS_PER_ROW * 16) + columns
+    pairs = tl.load(pairs_at, mask=(rows < NUM_ROWS) & (columns < BLOCKS_PER_ROW * 16), other=0)
+    exponents = tl.load(
+        scales + rows * BLOCKS_PER_ROW + blocks, mask=(rows < NUM_ROWS) & (blocks < BLOCKS_PER_ROW), other=0
+    )
+    return decode_blocks(pairs, exponents, dtype)
 
 
 @triton.jit
@@ -131,7 +128,6 @@ def gemm_kernel(
     STRIDE_I: tl.constexpr,
     RANK: tl.constexpr,
     B_STRIDE_E: tl.constexpr,
-    SCALED_DOT: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_O: tl.constexpr,
@@ -165,25 +161,20 @@ def gemm_kernel(
         for step in range((IN + BLOCK_I - 1) // BLOCK_I):
             ins = step * BLOCK_I + tl.arange(0, BLOCK_I)
             x = tl.load(x_TI + rows * IN + ins[:, None], mask=(rows < end) & (ins[:, None] < IN), other=0.0)
-            if SCALED_DOT:
-                pairs = (step * (BLOCK_I // 2) + tl.arange(0, BLOCK_I // 2))[None, :]
-                blocks = (step * (BLOCK_I // 32) + tl.arange(0, BLOCK_I // 32))[None, :]
-                packed = tl.load(weights + outs * (IN // 2) + pairs, mask=(outs < OUT) & (pairs < IN // 2), other=0)
-                exponents = tl.load(scales + outs * STRIDE_O + blocks, mask=(outs < OUT) & (blocks < IN // 32), other=0)
-                x_format: tl.constexpr = "bf16" if x.dtype == tl.bfloat16 else "fp16"
-                total = tl.dot_scaled(packed, exponents, "e2m1", x, None, x_format, total, fast_math=True)
+            if scales is None:
+                inside = (outs < OUT) & (ins[None, :] < IN)
+                weight = tl.load(weights + outs * STRIDE_O + ins[None, :] * STRIDE_I, mask=inside, other=0.0)
+            elif STRIDE_I == 0:
+                first_block = step * (BLOCK_I // 32)
+                weight = _load_packed_tile(
+                    weights, scales, first_out, first_block, OUT, STRIDE_O, BLOCK_O, BLOCK_I, x.dtype
+                )
             else:
-                if scales is None:
-                    inside = (outs < OUT) & (ins[None, :] < IN)
-                    weight = tl.load(weights + outs * STRIDE_O + ins[None, :] * STRIDE_I, mask=inside, other=0.0)
-                elif STRIDE_I == 0:
-                    weight = _load_packed_tile(
-                        weights, scales, first_out, step * (BLOCK_I // 32), OUT, STRIDE_O, BLOCK_O, BLOCK_I
+                first_block = first_out // 32
+                weight = tl.trans(
+                    _load_packed_tile(
+                        weights, scales, step * BLOCK_I, first_block, IN, STRIDE_I, BLOCK_I, BLOCK_O, x.dtype
                     )
-                else:
-                    stored = _load_packed_tile(
-                        weights, scales, step * BLOCK_I, first_out // 32, IN, STRIDE_I, BLOCK_I, BLOCK_O
-                    )
-                    weight = tl.trans(stored.to(x.dtype))
-                total = tl.dot(weight.to(x.dtype), x, total, input_precision="ieee")
+                )
+            total = tl.dot(weight, x, total, input_precision="ieee")
         tl.store(y_TO + rows * OUT + outs, total.to(y_TO.dtype.element_ty), mask=(rows < end) & (outs < OUT))

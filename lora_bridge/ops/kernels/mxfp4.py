@@ -21,25 +21,28 @@ def unpack(blocks_EOG16: Tensor, scales_EOG: Tensor, dtype: torch.dtype) -> Tens
 
 
 @triton.jit
-def _decode(nibbles):
-    # The sign, exponent and mantissa bits, moved to their places in an fp16, read as the value times 2^-14.
-    bits = ((nibbles & 8) << 12) | ((nibbles & 7) << 9)
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+def decode_blocks(pairs, exponents, dtype: tl.constexpr):
+    """Turns [rows, 16 * blocks] bytes and their [rows, blocks] scales into [rows, 32 * blocks] values.
 
-
-@triton.jit
-def load_blocks(packed, scales, blocks, inside):
-    """Returns the fp32 values, [blocks, 32], of the blocks at these indices. Those that are not `inside` are zero."""
-    pairs = tl.load(packed + blocks[:, None] * 16 + tl.arange(0, 16)[None, :], mask=inside[:, None], other=0)
-    pairs = pairs.to(tl.int32)
+    Each nibble's sign, exponent and mantissa are moved to their places in a 16-bit float, which then reads as the value
+    times that float's smallest normal number. Both nibbles move at once, as the halves of one 32-bit word, since in
+    decoding these few instructions take as long as reading the weights does.
+    """
+    half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
+    shift: tl.constexpr = 6 if dtype == tl.bfloat16 else 9
+    words = pairs.to(tl.uint32) * 0x1001
+    words = ((words & 0x00080008) << 12) | ((words & 0x00070007) << shift)
+    tiny = tl.interleave(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(half, bitcast=True)
+    values = tiny * tl.full((), 2.0**126 if dtype == tl.bfloat16 else 2.0**14, half)
     # A scale is an fp32's exponent. The smallest, 2^-127, lies below those and is the top bit of the mantissa.
-    exponents = tl.load(scales + blocks, mask=inside, other=0).to(tl.int32)
-    scale = tl.maximum(exponents << 23, 1 << 22).to(tl.float32, bitcast=True)
-    return tl.interleave(_decode(pairs), _decode(pairs >> 4)) * scale[:, None]
+    scales = tl.maximum(exponents.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    scales = tl.broadcast_to(scales.to(dtype)[:, :, None], (scales.shape[0], scales.shape[1], 32))
+    return values.to(dtype) * tl.reshape(scales, values.shape)
 
 
 @triton.jit
 def unpack_kernel(packed, scales, values, count, BLOCKS: tl.constexpr):
-    blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
-    result = load_blocks(packed, scales, blocks, blocks < count).to(values.dtype.element_ty)
-    tl.store(values + blocks[:, None] * 32 + tl.arange(0, 32)[None, :], result, mask=blocks[:, None] < count)
+    blocks = (tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS))[:, None]
+    pairs = tl.load(packed + blocks * 16 + tl.arange(0, 16)[None, :], mask=blocks < count, other=0)
+    result = decode_blocks(pairs, tl.load(scales + blocks, mask=blocks < count, other=0), values.dtype.element_ty)
+    tl.store(values + blocks * 32 + tl.arange(0, 32)[None, :], result, mask=blocks < count)
