@@ -99,7 +99,7 @@ def _multiply(x_TI: Tensor, weight: Tensor | PackedStack, groups: TokenGroups, t
 
 
 def _kernel(x_TI: Tensor, weight: Tensor | PackedStack, transposed: bool) -> Callable[..., Tensor] | None:
-    """Returns our kernel for this GEMM, if it works. Each tile size is a program of its own, with its own self-check."""
+    """Returns our kernel for this GEMM, if it works. Each tile size is compiled, and so checked, on its own."""
     tile = rows_per_tile(len(x_TI), weight.shape[0], x_TI.dtype)
     if isinstance(weight, PackedStack):
         return weight.kernel(x_TI.dtype, tile, transposed)

@@ -97,7 +97,7 @@ class Policy:
 
 
 def _linear_for_few_rows(linear: nn.Linear, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Computes (W @ x.T).T. With a few rows in fp32, a CPU's BLAS is up to twice as fast with the weight on the left."""
+    """Computes (W @ x.T).T. With a few rows in fp32, a CPU's BLAS is up to twice as fast with the weight first."""
     x_TI = x.reshape(-1, x.shape[-1])
     if len(x_TI) > _FEW_ROWS:
         return forward(x)

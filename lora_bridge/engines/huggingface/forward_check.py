@@ -44,7 +44,7 @@ def check_forward(model: PreTrainedModel, head: OutputHead, rope: RopeByLength, 
         for sample, ours in zip(samples, parts, strict=True):
             inputs = _inputs(sample, start, model.device)
             with stock_attention(model):
-                if start:  # dynamic RoPE keeps its longest length until a short sample comes
+                if rope.threshold is not None:  # dynamic RoPE keeps its longest length until a short sample comes
                     model(input_ids=inputs["input_ids"][:, :1], use_cache=False)
                 logprobs = model(**inputs).logits[0, :-1].float().log_softmax(1)
             require(ours, logprobs.gather(1, inputs["input_ids"].T[1:]).squeeze(1), part)
