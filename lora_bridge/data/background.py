@@ -67,7 +67,7 @@ def _history_messages(history: Any) -> list[Any]:
     if isinstance(history, list):
         if all(isinstance(text, str) for text in history):
             history = [history[start : start + 2] for start in range(0, len(history), 2)]
-        pairs = [_as_pair(with_plain_names(item)) if isinstance(item, dict) else item for item in history]
+        pairs: list[Any] = [_as_pair(with_plain_names(item)) if isinstance(item, dict) else item for item in history]
         if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             roles = ("user", "assistant")
             return [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]

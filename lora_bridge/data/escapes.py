@@ -33,6 +33,8 @@ class Escaper:
             if not self._anywhere.search(value):
                 return value
             return self._first_character.sub(rf"\g<0>{MARK}", value.replace(MARK, MARK + _LITERAL))
+        if not value:
+            return value
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list) else value

@@ -38,7 +38,8 @@ def _add_system_prompt(conversation: Conversation, values: dict[str, Any], defau
     """Gives the row's system prompt, or else the recipe's, to a conversation that has no instructions of its own."""
     if any(message["role"] in INSTRUCTION_ROLES for message in conversation.messages):
         return
-    texts = (as_text(values[name], name) for name in ("system", "system_prompt") if is_filled(values.get(name)))
+    names = [name for name in ("system", "system_prompt") if name in values]
+    texts = (as_text(values[name], name) for name in names if is_filled(values.get(name)))
     if system := next(filter(str.strip, texts), default):
         conversation.insert(0, Conversation([{"role": "system", "content": system}], [False]))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lora_bridge.data.messages import Conversation, Message
 from lora_bridge.data.report import Remark
-from lora_bridge.data.trials import Render, TemplateTraits
+from lora_bridge.data.trials import Render, TemplateTraits, with_text_arguments
 
 _Turn = tuple[Message, bool]  # a message, and whether the loss covers it
 _PLAIN_ROLES = ("user", "assistant")
@@ -29,7 +29,9 @@ class Fitter:
         if count > 1 and not self._keeps_instructions(tuple(message["role"] for message, _ in turns[:count])):
             turns[:count] = [(_joined([message for message, _ in turns[:count]]), False)]
         if any("tool_calls" in message for message in messages):
-            turns = [(self._traits.call_form.apply(m), trained) for m, trained in self._fit_tool_use(turns, remarks)]
+            turns = self._fit_tool_use(turns, remarks)
+            if self._traits.wants_text_arguments:
+                turns = [(with_text_arguments(message), trained) for message, trained in turns]
         return [message for message, _ in turns], [trained for _, trained in turns]
 
     def _with_known_role(self, message: Message) -> Message:

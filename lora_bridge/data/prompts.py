@@ -20,6 +20,9 @@ from lora_bridge.recipe.schema import ColumnsSection, DataSection
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_TO_JSON = json.JSONEncoder(default=str).encode
+_TO_SORTED_JSON = json.JSONEncoder(default=str, sort_keys=True).encode
+
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
@@ -62,17 +65,14 @@ class _PromptRows(RowType[Question, Prompt]):
         return rendered
 
     def to_record(self, example: Question, token_ids: list[int], mask: bytearray, max_length: int) -> Record:
-        extra = json.dumps([example.label, example.fields], default=str).encode()
+        extra = _TO_JSON([example.label, example.fields]).encode()
+        # The fingerprint must not depend on the columns' order, or on the nulls that a file format adds.
+        fields = _TO_SORTED_JSON(without_nulls(example.fields)).encode()
         # A cut keeps the end, which has the generation prompt.
-        return Record(token_ids[-max_length:], extra, json.dumps(example.label).encode(), _canonical(example.fields))
+        return Record(token_ids[-max_length:], extra, json.dumps(example.label).encode(), fields)
 
     def from_record(self, token_ids: NDArray[np.int64], extra: bytes) -> Prompt:
         return Prompt(token_ids, *json.loads(extra))
-
-
-def _canonical(fields: dict[str, Any]) -> bytes:
-    """Returns a row's fields as bytes that do not depend on their order, or on nulls that a file format adds."""
-    return json.dumps(without_nulls(fields), default=str, sort_keys=True).encode()
 
 
 PROMPT_ROWS = _PromptRows()

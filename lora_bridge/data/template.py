@@ -103,6 +103,8 @@ class Template:
         return _Variant(coverage, partial(TurnFinder, render, self._added, self._special, self._stops), self._special)
 
     def _variant_for(self, conversation: Conversation) -> _Variant:
+        if not conversation.variables:
+            return self._variant(())
         if reserved := _RESERVED_ARGS & conversation.variables.keys():
             raise RowError(f"field 'chat_template_kwargs' cannot set {min(reserved)!r}. Remove it.")
         return self._variant(tuple(item for item in conversation.variables.items() if _is_switch(item[1])))

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from lora_bridge.data.messages import Message
 from lora_bridge.data.rows import RowError
@@ -20,6 +20,9 @@ def trial_tool(name: str) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "description": "A trial.", "parameters": parameters}}
 
 
+_TOOLS = [trial_tool("trial_tool_1"), trial_tool("trial_tool_2")]
+
+
 def _calls(*numbers: int) -> Message:
     functions = {n: {"name": f"trial_tool_{n}", "arguments": {"x": f"TrialValue{n}"}} for n in numbers}
     calls = [{"id": f"call0000{n}", "type": "function", "function": function} for n, function in functions.items()]
@@ -30,25 +33,14 @@ def _result(number: int, content: str) -> Message:
     return {"role": "tool", "content": content, "name": f"trial_tool_{number}", "tool_call_id": f"call0000{number}"}
 
 
-class CallForm(NamedTuple):
-    """Says how a template wants a message that has tool calls."""
-
-    text_arguments: bool = False  # as JSON text, not as an object
-    null_content: bool = False  # None, not "", where the message has no text
-
-    def apply(self, message: Message) -> Message:
-        """Returns `message` in this form."""
-        if "tool_calls" not in message or not any(self):
-            return message
-        message = dict(message)
-        if self.text_arguments:
-            message["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
-        if self.null_content:
-            message["content"] = message["content"] or None
+def with_text_arguments(message: Message) -> Message:
+    """Returns a message with the arguments of its calls as JSON text."""
+    if "tool_calls" not in message:
         return message
+    return message | {"tool_calls": [_call_with_text_arguments(call) for call in message["tool_calls"]]}
 
 
-def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+def _call_with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     arguments = call["function"]["arguments"]
     if isinstance(arguments, SpeltArguments):
         arguments = arguments.spelling
@@ -63,15 +55,16 @@ class TemplateTraits:
     def __init__(self, render: Render) -> None:
         self._render = render
 
-    def _try(self, messages: list[Message], form: CallForm | None = None) -> str:
-        """Returns the render of a trial, or "" if the template refuses it. A trial of calls gives their `form`."""
+    def _try(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+        """Returns the render of a trial, or "" if the template refuses it. One without tools is a prompt."""
         try:
-            if form is None:
-                return self._render(messages, True, None)
-            tools = [trial_tool("trial_tool_1"), trial_tool("trial_tool_2")]
-            return self._render([_QUESTION, *map(form.apply, messages)], False, tools)
+            return self._render(messages, tools is None, tools)
         except RowError:
             return ""
+
+    def _try_calls(self, *messages: Message) -> str:
+        fitted = map(with_text_arguments, messages) if self.wants_text_arguments else messages
+        return self._try([_QUESTION, *fitted], _TOOLS)
 
     @cached_property
     def has_developer_role(self) -> bool:
@@ -84,28 +77,27 @@ class TemplateTraits:
         return all(message["content"] in text for message in messages)
 
     @cached_property
-    def call_form(self) -> CallForm:
-        """The first form in which a call is printed, with its arguments as anything but Python's text of a dict."""
-        for form in (CallForm(), CallForm(True), CallForm(False, True), CallForm(True, True)):
-            text = self._try([_calls(1)], form)
-            if "TrialValue1" in text and "{'x': " not in text and '{\\"x\\": ' not in text:
-                return form
-        return CallForm()
+    def wants_text_arguments(self) -> bool:
+        """Whether a call's arguments are printed as JSON when given as text, and not when given as an object."""
+        as_object = self._try([_QUESTION, _calls(1)], _TOOLS)
+        if "TrialValue1" in as_object and "{'x': " not in as_object:  # The latter is how Python prints a dict.
+            return False
+        return '{"x": "TrialValue1"}' in self._try([_QUESTION, with_text_arguments(_calls(1))], _TOOLS)
 
     @cached_property
     def takes_one_call(self) -> bool:
         """Whether a message may have one call, but not two."""
-        single, double = (self._try([message], self.call_form) for message in (_calls(1), _calls(1, 2)))
+        single, double = (self._try_calls(message) for message in (_calls(1), _calls(1, 2)))
         return "TrialValue1" in single and not ("TrialValue1" in double and "TrialValue2" in double)
 
     @cached_property
     def credits_last_call(self) -> bool:
         """Whether each result is printed under the name of the latest call, whichever call it answers."""
-        text = self._try([_calls(1), _calls(2), _result(1, "One"), _result(2, "Two")], self.call_form)
+        text = self._try_calls(_calls(1), _calls(2), _result(1, "One"), _result(2, "Two"))
         return text.count("trial_tool_2") > text.count("trial_tool_1")
 
     @cached_property
     def names_results(self) -> bool:
         """Whether the render shows which call a result answers. Otherwise only their order does."""
-        straight = self._try([_calls(1, 2), _result(1, "One"), _result(2, "Two")], self.call_form)
-        return straight != self._try([_calls(1, 2), _result(2, "One"), _result(1, "Two")], self.call_form)
+        straight = self._try_calls(_calls(1, 2), _result(1, "One"), _result(2, "Two"))
+        return straight != self._try_calls(_calls(1, 2), _result(2, "One"), _result(1, "Two"))

@@ -86,7 +86,9 @@ class OneRow:
 def silent_losses(name):
     """Returns the parts that a template loses with no report, and the number that it could be tried on."""
     tokenizer = tokenizer_for(trl_template(name))
-    template, encoder = Template(SECTION, tokenizer), Encoder(tokenizer)
+    # GLM's generation config names these as stop tokens.
+    stops = tokenizer.convert_tokens_to_ids(["<|user|>", "<|observation|>"]) if name.startswith("glm") else ()
+    template, encoder = Template(SECTION, tokenizer, stops), Encoder(tokenizer)
     rng = random.Random(name)
 
     def outcome(row_type, values):
