@@ -19,6 +19,7 @@ from lora_bridge.data.store import Record, Store, cached_store
 from lora_bridge.data.template import Template
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import DataSection
+from lora_bridge.terminal import show
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -145,7 +146,7 @@ def _records(
                 yield record
                 kept += 1
                 if kept % _REPORT_EVERY_ROWS == 0:
-                    print(f"Tokenised {kept:,} rows of {source}", file=sys.stderr)
+                    show(f"Tokenised {kept:,} rows of {source}", file=sys.stderr)
                 if kept == limit:
                     return
     if not kept:

@@ -61,7 +61,6 @@ def conflicts(before: RunIdentity, now: RunIdentity) -> list[str]:
                 "a possible cause: another release of lora_bridge wrote the checkpoint, and this one reads some rows "
                 "differently, keeping parts that were dropped (docs/data.md)"
             )
-        lines.append(f"{ALLOW_DATA_CHANGE}=true continues on the data as it is now, with the step and optimizer state")
     return lines
 
 

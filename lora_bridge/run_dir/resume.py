@@ -1,11 +1,12 @@
 """What an output_dir already holds, and whether a recipe may continue it. No torch."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import Recipe
-from lora_bridge.run_dir.changes import changed_settings, conflicts, data_change, recipe_settings
+from lora_bridge.run_dir.changes import ALLOW_DATA_CHANGE, changed_settings, conflicts, data_change, recipe_settings
 from lora_bridge.run_dir.folder import ADAPTER_FOLDER, claim_folder, finished_step, refuse_foreign_logs
 from lora_bridge.run_dir.history import CHECKPOINTS_FOLDER, Checkpoint, newest_checkpoint
 from lora_bridge.run_dir.manifest import RunIdentity
@@ -35,8 +36,12 @@ class EarlierRun:
 
     def require_continuation(self, now: RunIdentity) -> None:
         """Raises UserError unless the run `now` may continue this one."""
-        if lines := conflicts(self.checkpoint.manifest.run, now):
-            raise _refusal(f"{self.folder} holds another run:", lines, "Undo that to continue it")
+        before = self.checkpoint.manifest.run
+        if lines := conflicts(before, now):
+            fix = "Undo that to continue it"
+            if data_change(before, now) in lines:
+                fix += f", add {ALLOW_DATA_CHANGE}=true to continue on this data with the step and optimizer state"
+            raise _refusal(f"{self.folder} holds another run:", lines, fix)
         steps = now.settings["train.steps"]
         reached = max(self.step, self.finished_step)
         if steps < reached:
@@ -60,7 +65,8 @@ def find_earlier_run(folder: Path, *, verify: bool = True) -> EarlierRun | None:
     faults = [f"{path.name} is damaged: {fault}" for path, fault in damaged.items()]
     if finished:
         heading = f"{folder} holds a finished run, and no whole checkpoint to continue it from."
-        fix = f"Choose another output_dir. To train its adapter further, add lora.init_from={folder / ADAPTER_FOLDER}"
+        override = shlex.quote(f"lora.init_from={folder / ADAPTER_FOLDER}")
+        fix = f"Choose another output_dir. To train its adapter further, add {override}"
         raise UserError("\n  ".join([heading, *faults]) + f"\n{fix}")
     if damaged:
         fix = f"Delete {folder / CHECKPOINTS_FOLDER} to start again"

@@ -8,9 +8,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 
 from lora_bridge.errors import UserError
+from lora_bridge.recipe.schema import DataSection
 from lora_bridge.run_dir.manifest import _checksum
 from lora_bridge.tasks.model_limits import num_positions
-from tests.data.tiny_tokenizer import write_rows
+from lora_bridge.trainer.inputs import Inputs
+from tests.data.tiny_tokenizer import make_tokenizer, write_rows
 from tests.trainer.runs import Run, assert_identical, save_model
 
 ROWS = [{"question": f"Is {n} a number?", "answer": "yes", "hint": "a"} for n in range(4)]
@@ -62,7 +64,14 @@ def test_an_untrained_stop_token(is_trained, overrides, run, tmp_path, capsys):
     head[-5:] = head[-6 if is_trained else stop] * torch.linspace(0.99, 1.01, 5)[:, None]
     save_file(weights, tmp_path / "model" / "model.safetensors")
     run.train("train.steps=1", f"model.path={tmp_path / 'model'}", "grpo.reward=exact_match", *overrides)
-    assert len(warnings_in(capsys, "stop token")) == (not is_trained)
+    assert len(warnings_in(capsys, "never to have been trained")) == (not is_trained)
+
+
+def test_messages_passed_from_python_warn_of_what_is_lost():
+    tokenizer = make_tokenizer()
+    inputs = Inputs(DataSection(path="unused"), tokenizer, (), len(tokenizer))
+    with pytest.warns(UserWarning, match="reasoning that the template leaves out"):
+        inputs.sample("q", [{"role": "assistant", "content": "b", "reasoning": "Because."}])
 
 
 def test_a_changed_reward_column_is_another_run(run, recipe_file, tmp_path):
