@@ -77,7 +77,7 @@ def loop_gemm(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:
 
 
 def torch_gemm(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:
-    """torch's `grouped_mm`, for any sizes."""
+    """Runs the grouped GEMM with torch's `grouped_mm`, zero-padding the sizes that are not aligned for it."""
     if not len(x_TI):
         return x_TI @ weight_EOI[0].T  # grouped_mm refuses no rows; this still gives the weight a zero gradient
     _, out_features, in_features = weight_EOI.shape
@@ -89,7 +89,7 @@ def torch_gemm(x_TI: Tensor, weight_EOI: Tensor, groups: TokenGroups) -> Tensor:
 
 
 class _GroupedMatmul(torch.autograd.Function):
-    """torch's own derivative of `grouped_mm` fails on a gradient that is a broadcast or a slice."""
+    """Runs `grouped_mm` with our own backward, since torch's fails on a gradient that is a broadcast or a slice."""
 
     @staticmethod
     def forward(ctx: Any, x_TI: Tensor, weight_EOI: Tensor, offsets_E: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class Sharding:
         return weight
 
     def exchange_activation(self, hidden_TR: Tensor) -> Tensor:
-        """Does to the rank-wide activation what the base layer does to its input or output."""
+        """Runs on A(x) the tensor-parallel collectives that the base layer runs on its own input or output."""
         collectives = _ACTIVATION_COLLECTIVES.get((self.split, self.exchange))
         if collectives is None or _if_several_ranks(self.group) is None:
             return hidden_TR

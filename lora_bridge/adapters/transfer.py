@@ -51,7 +51,10 @@ def assign_weights(adapters: Sequence[Adapter], weights: AdapterWeights) -> None
 
 
 def _parts_of_all_ranks(local: dict[_Part, Tensor], world: World) -> Iterator[tuple[_Part, Tensor]]:
-    """Yields each distinct part once, sent by the lowest rank that holds it. The next value overwrites the last."""
+    """Yields each distinct shard of a factor once, broadcast by the lowest rank that holds it.
+
+    The values share one buffer, so use each before asking for the next.
+    """
     mine = {layout.part_key(factor): value for (layout, factor), value in local.items()}
     buffer = torch.empty(0, dtype=torch.float32, device=collective_device())
     seen: set[object] = set()

@@ -89,14 +89,17 @@ def _usual_prompt(names: Collection[str]) -> str | None:
 
 
 def _usual_context(names: Collection[str], prompt: str | None) -> tuple[str, ...]:
-    """Returns the columns that go with the prompt. Beside a conversation, `input` is most often a copy of its start."""
+    """Returns which of the columns `input` and `context` to append to the prompt.
+
+    A row with no prompt column does not use `input`: beside a conversation it is most often a copy of its start.
+    """
     return tuple(
         name for name in (("input", "context") if prompt else ("context",)) if name in names and name != prompt
     )
 
 
 def exchange_keys(names: Collection[str]) -> tuple[str | None, str | None]:
-    """Returns those of `names` that are common for a prompt and for a completion."""
+    """Returns the prompt's key and the completion's among `names`, going by common names. Either may be None."""
     return _usual_prompt(names), usual_completion(names)
 
 

@@ -26,7 +26,7 @@ _MAX_SHAPES = 4096
 
 
 class Piece(NamedTuple):
-    """Holds one piece of a conversation."""
+    """Holds one part of a conversation that a template may leave out, such as a message's text or its reasoning."""
 
     place: int  # the index of its message, or -1 for the tools
     kind: str  # words for the summary, such as "a system message"
@@ -89,7 +89,7 @@ def mentions(source: str, name: str) -> bool:
 
 
 def _with_markers(message: Message, place: int, replace: _Replace) -> Message:
-    """Returns a copy of a message in which each piece is replaced."""
+    """Returns a copy of a message in which each `Piece` is swapped for the marker that `replace` gives it."""
     marked = dict(message)
     role = message["role"]
     content = message["content"]

@@ -64,9 +64,10 @@ def table_encoding(file: IO[bytes], name: str) -> str:
 
 
 def _is_western(sample: bytes) -> bool:
-    """Tells whether `sample` has bytes beyond ASCII, none of them UTF-8, that stand alone as accents and quotes do.
+    """Tells whether `sample` looks like Windows-1252: its non-ASCII bytes are not UTF-8, and come in short runs.
 
-    In the code pages of other scripts, such as Cyrillic or Chinese, whole words are made of such bytes.
+    Accents and quotes stand alone. In the code pages of other scripts, such as Cyrillic or Chinese, whole words are
+    made of such bytes.
     """
     if not sample.decode("utf-8", "ignore").isascii():
         return False

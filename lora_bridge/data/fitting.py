@@ -39,7 +39,7 @@ class Fitter:
         return message | {"role": "system"} if is_unknown else message
 
     def _fit_tool_use(self, turns: list[_Turn], remarks: list[Remark]) -> list[_Turn]:
-        """Fits each run of messages with calls, together with the run of results that follows it."""
+        """Fits consecutive tool-call messages to the template, together with the tool results that follow them."""
         runs = [(kind, list(run)) for kind, run in groupby(turns, lambda turn: _kind(turn[0]))]
         fitted: list[_Turn] = []
         for index, (kind, run) in enumerate(runs):

@@ -27,7 +27,10 @@ _NEVER_DATA = ("README.md", "_SUCCESS")
 
 
 def list_files(folder: Path) -> list[Path]:
-    """Returns all that is below `folder` and not hidden, sorted. A link to a folder is listed, and not followed."""
+    """Returns the files below `folder`, sorted. A link to a folder is listed, and not followed.
+
+    It skips hidden files and folders, folders whose name starts with `__`, and the names in `_NEVER_DATA`.
+    """
 
     def fail(error: OSError) -> None:
         raise error
@@ -98,7 +101,10 @@ def _is_table_of_rows(path: Path) -> bool:
 
 
 def _by_split_word(names: dict[Path, str]) -> dict[str, list[Path]]:
-    """Returns the files whose name has a word for each split: by word, and first those that start with it."""
+    """Returns, for each split, the files whose name has a word for it.
+
+    They are in the order of `_SPLIT_WORDS`, and for each word, names that start with it come first.
+    """
     splits = {}
     for split, words in _SPLIT_WORDS.items():
         patterns = [rf"{before}{word}{_SEPARATOR}" for word in words for before in ("(^|/)", _SEPARATOR)]

@@ -63,7 +63,7 @@ def holds_messages(value: Any) -> bool:
 
 
 def spells_messages(text: str) -> bool:
-    """Tells whether a text is a list of objects that names a speaker, as JSON or as Python prints it."""
+    """Tells whether `text` looks like a list of chat messages, written as JSON or as Python prints it."""
     return bool(_SPELT_MESSAGES.match(text))
 
 

@@ -52,7 +52,10 @@ class Report:
         self.largest_token_row = _without(source, self.largest_token_row)
 
     def counts_text(self, always: Iterable[str], source: str) -> str:
-        """Returns each count with its example, starting with those in `always`, which are shown even if 0."""
+        """Returns the summary's counts, each with the location of the first row that it counted.
+
+        Those in `always` come first, and are shown even if 0.
+        """
         texts = []
         for what, count in (dict.fromkeys(always, 0) | self.counts).items():
             example = f" (first: {located(self.examples[what], source)})" if what in self.examples else ""
@@ -73,5 +76,5 @@ def _without(source: str, where: str) -> str:
 
 
 def located(where: str, source: str) -> str:
-    """Returns a stored location with the present name of its source."""
+    """Returns a cached row location with the source's present name put back in. It undoes `forget_source`."""
     return where.replace(_SOURCE, source, 1)

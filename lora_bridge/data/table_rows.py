@@ -52,7 +52,7 @@ def _find_header(lines: list[str], is_header: HeaderTest) -> tuple[int, str]:
 
 
 def is_table(stream: TextIO, name: str, is_header: HeaderTest) -> bool:
-    """Tells a table from prose: it has a header, or else as many tabs within each of its first lines."""
+    """Tells whether a text file is a table and not prose: it has a header, or equally many tabs in its first lines."""
     top = [line.strip() for line in _top_lines(stream, name) if line.strip()]
     if not top:
         return False

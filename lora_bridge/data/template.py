@@ -32,7 +32,7 @@ _RESERVED_ARGS = {
 
 
 class _Variant:
-    """Holds what has been learnt about the template under one setting of the switches that rows can set."""
+    """Holds the coverage, turn finder and escaper for one setting of the template's switches, which rows can set."""
 
     def __init__(self, coverage: Coverage, find_turns: Callable[[], TurnFinder], special: list[str]) -> None:
         self.coverage = coverage
@@ -53,7 +53,8 @@ class _Variant:
 class Template:
     """Renders rows to text, and finds the spans of that text that the loss covers.
 
-    Each result has remarks on whatever of its row it lacks, or holds in a way that the row's author may not expect.
+    Each result carries remarks for the data summary: the parts of the row that the template left out, or wrote in a way
+    that the row's author may not expect.
     """
 
     def __init__(
@@ -243,5 +244,5 @@ def _is_switch(value: Any) -> bool:
 
 
 def _contents(messages: list[Message], add_generation_prompt: bool = False, tools: list[Any] | None = None) -> str:
-    """Returns all that is kept of messages where there is no chat template."""
+    """Joins the messages' texts, which is all that is kept of them when the model has no chat template."""
     return "\n".join(message["content"] for message in messages)

@@ -56,7 +56,10 @@ class TemplateTraits:
         self._render = render
 
     def _try(self, messages: list[Message], tools: list[Any] | None = None) -> str:
-        """Returns the render of a trial, or "" if the template refuses it. One without tools is a prompt."""
+        """Renders a trial conversation, or returns "" if the template refuses it.
+
+        Without `tools`, it is rendered with the generation prompt.
+        """
         try:
             return self._render(messages, tools is None, tools)
         except RowError:

@@ -112,7 +112,7 @@ class TurnFinder:
 
     @cached_property
     def _after_call(self) -> str:
-        """The text between a call's arguments and its result."""
+        """The text that the template writes between a tool call's arguments and its result, or "" if it refuses."""
         with suppress(RowError):
             result = {"role": "tool", "content": _TEXTS[2], "name": "trial", "tool_call_id": "call00001"}
             return self._render([_TRIAL[0], _TRIAL_CALL, result], False).partition(_TEXTS[1])[2].partition(_TEXTS[2])[0]

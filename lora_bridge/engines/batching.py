@@ -57,9 +57,10 @@ class Batch:
     def micro_batch_loss(
         self, micro_batch: Sequence[int], logprobs: Tensor, entropy: Tensor, *, record: bool = True
     ) -> Tensor:
-        """Returns the sum of a micro-batch's loss terms, and records its results. One rank must `record` each.
+        """Returns the sum of a micro-batch's loss terms and, with `record`, stores its results for `gather`.
 
-        With no samples or no loss the sum is zero, but still leads back through the model.
+        Of the ranks that compute a micro-batch, exactly one must record it. With no samples or no loss the sum is zero,
+        but still has an autograd path through the model.
         """
         total = logprobs[:0].sum()
         if not micro_batch:

@@ -30,7 +30,10 @@ class AdapterOptimizer(ABC):
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
-        """Uses up the pending gradients, and returns their norm before clipping. If that is not finite, no update."""
+        """Clips and applies the pending gradients, and returns their norm before clipping.
+
+        If that norm is not finite, the gradients are dropped and nothing is updated.
+        """
         self.has_gradients = False
         norm = self._gradient_norm()
         if math.isfinite(norm):

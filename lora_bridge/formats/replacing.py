@@ -10,10 +10,10 @@ from lora_bridge.formats.staging import keep_original, staged_folder
 
 @contextmanager
 def staged_adapter(folder: Path, *, vacant: bool = False) -> Iterator[Path]:
-    """Does what `staged_folder` does, for an adapter's files.
+    """Yields a staging folder for an adapter's files, as `staged_folder` does, and protects the user's edits.
 
-    A text file that is not as we wrote it is copied aside before it is replaced. One that is as we wrote it, and that
-    the new adapter lacks, describes the earlier adapter, and is removed.
+    A text file in `folder` that we did not write, or that was edited, is copied aside before it is replaced. An
+    unedited one that the new adapter lacks is removed, since it describes the earlier adapter.
     """
     with staged_folder(folder, vacant=vacant) as staging:
         yield staging

@@ -74,7 +74,10 @@ def keep_original(path: Path) -> Path:
 
 
 def _remove_leftovers_of(folder: Path) -> list[Path]:
-    """Returns the work folders that are still in use. They lie beside `folder` if it was new, and otherwise in it."""
+    """Removes the work folders that ended processes left for `folder`, and returns those still in use.
+
+    They lie beside `folder` if it was new, and otherwise in it.
+    """
     return remove_leftovers(folder.parent, folder.name) + remove_leftovers(folder)
 
 

@@ -57,7 +57,10 @@ def remove_leftovers(place: Path, target: str | None = None) -> list[Path]:
 
 
 def _create(place: Path, target: str) -> tuple[Path, BinaryIO]:
-    """Makes a work folder and locks it. Until then it looks like a leftover, so it starts again if it is removed."""
+    """Makes a work folder, and returns it with its open, locked lock file.
+
+    Until it is locked, another process may remove it as a leftover. It is then made again.
+    """
     while True:
         work = place / f".{target}.partial-{uuid.uuid4().hex[:8]}"
         work.mkdir(parents=True)
@@ -88,7 +91,10 @@ def _remove_if_abandoned(work: Path) -> bool:
 
 
 def _is_held(lock: BinaryIO) -> bool:
-    """Takes the lock if it is free. Where there are no locks, it goes by the process that the file names."""
+    """Tells whether another process holds `lock`, and takes it if not.
+
+    On a file system without locks, it goes by whether the process that the file names may still be running.
+    """
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

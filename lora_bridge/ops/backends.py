@@ -19,7 +19,10 @@ from lora_bridge.vendors.te_gemm import load_te_gemm
 
 @dataclass(frozen=True)
 class _Candidate:
-    """`load` raises if the backend is absent. `dtypes` and `auto_devices` of None mean all."""
+    """Describes one grouped GEMM backend: its dtypes, and the devices on which `auto` may pick it. None means all.
+
+    `load` raises if the backend is absent.
+    """
 
     load: Callable[[torch.device, torch.dtype], GroupedGemm]
     dtypes: tuple[torch.dtype, ...] | None = None

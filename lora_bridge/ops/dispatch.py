@@ -20,9 +20,9 @@ from lora_bridge.ops.registry import FastPath
 
 @dataclass(frozen=True)
 class Dispatch:
-    """The rows of an expert layer: which token, expert and gate each has, and which rows each token has.
+    """Maps an MoE layer's tokens to rows sorted by expert, one row for each of a token's K experts, and back.
 
-    A spare row copies the first token, has a gate of zero, and is left out of every sum.
+    A spare row, added as padding, copies the first token, has a gate of zero, and is left out of every sum.
     """
 
     groups: TokenGroups
@@ -86,7 +86,7 @@ def _plain_dispatch(chosen_NK: Tensor, gates_NK: Tensor, num_experts: int, dtype
 
 
 def _usual_count(count: int) -> int:
-    """Rounds up to one of eight sizes an octave.
+    """Rounds an expert's row count up, to one of at most eight sizes between a power of two and the next.
 
     For 16-bit matmuls on a CPU, oneDNN compiles a kernel for each shape and keeps the last 1,024. Compiling takes ten
     times as long as an adapter's matmul, and with exact counts nearly every matmul of a model would pay it.

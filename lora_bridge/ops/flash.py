@@ -14,7 +14,10 @@ from torch.autograd.function import once_differentiable
 
 
 class Spans(NamedTuple):
-    """Where each segment's queries and keys start, and the longest of each. The queries are the last keys' tokens."""
+    """Holds FlashAttention's `cu_seqlens` and `max_seqlen`, for the queries and for the keys.
+
+    A segment's queries belong to the same tokens as its last keys.
+    """
 
     query_starts: Tensor
     key_starts: Tensor
@@ -43,7 +46,7 @@ def flash_attention(
     window: int | None,
     sinks_N: Tensor | None,
 ) -> Tensor:
-    """Returns [Q, N, D]. The sinks get no gradient."""
+    """Computes causal FlashAttention over packed segments, and returns [Q, N, D]. The sinks get no gradient."""
     options = {"scale": scale, "window_size_left": window - 1 if window else -1, "window_size_right": 0}
     return _Flash.apply(query_QND.contiguous(), key_KMD.contiguous(), value_KMD.contiguous(), spans, options, sinks_N)
 

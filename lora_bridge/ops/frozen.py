@@ -79,7 +79,10 @@ class _FrozenGemm(torch.autograd.Function):
 
 
 def _multiply(x_TI: Tensor, weight: Tensor | PackedStack, groups: TokenGroups, transposed: bool) -> Tensor:
-    """Takes our kernel for few rows, and otherwise whichever method was the fastest when this size first came."""
+    """Runs the frozen grouped GEMM, with our kernel for few rows and otherwise with the fastest method.
+
+    The methods are timed the first time that a size is seen.
+    """
     methods: list[Callable[[], Tensor]] = []
     if kernel := _kernel(x_TI, weight, transposed):
         methods.append(partial(kernel, x_TI, groups.offsets_E, None))
@@ -112,7 +115,7 @@ def _kernel(x_TI: Tensor, weight: Tensor | PackedStack, transposed: bool) -> Cal
 
 
 def _seconds(method: Callable[[], Tensor], device: torch.device) -> float:
-    """Returns the best time of three calls, of which the first may compile. A method that finds no memory never wins."""
+    """Returns the best time of three calls, since the first may compile, or infinity if memory runs out."""
     best = torch.inf
     for _ in range(3):
         _wait_for(device)
@@ -156,7 +159,11 @@ def _expert_by_expert(x_TI: Tensor, weight_EIO: Tensor, groups: TokenGroups) -> 
 
 
 def _unpack_first(x_TI: Tensor, stack: PackedStack, groups: TokenGroups, transposed: bool) -> Tensor:
-    """Unpacks the whole stack if a kernel can take it without the host, and otherwise a few experts at a time."""
+    """Unpacks the experts' weights, and then multiplies by them.
+
+    It unpacks the whole stack if our kernel, which needs no row counts on the host, works here. Otherwise it goes a few
+    experts at a time.
+    """
     tile = rows_per_tile(len(x_TI), stack.shape[0], x_TI.dtype)
     if FROZEN_GEMM.works(x_TI.device, x_TI.dtype, tile, transposed):
         return _multiply(x_TI, stack.unpack(slice(None), x_TI.dtype), groups, transposed)

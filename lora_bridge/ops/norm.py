@@ -12,7 +12,7 @@ from lora_bridge.ops.registry import FastPath
 
 
 def add_rms_norm(residual_TH: Tensor, update_TH: Tensor, weight_H: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Returns the sum, and the normalised sum."""
+    """Returns `residual + update` and its RMS norm, from one kernel if that works here."""
     if not ADD_RMS_NORM.works(residual_TH.device, residual_TH.dtype):
         return plain_add_rms_norm(residual_TH, update_TH, weight_H, eps)
     from lora_bridge.ops.kernels import norm

@@ -29,7 +29,10 @@ class TritonGemm(FusedGemm):
 
 @cache
 def gemm_constants(num_experts: int, in_features: int, out_features: int, transposed: bool, itemsize: int) -> dict:
-    """Chooses tile sizes. One side is the rank, so the other's traffic bounds the kernel, and gets wide tiles."""
+    """Returns the GEMM kernel's compile-time constants: sizes, strides and tile sizes.
+
+    One dimension is the small LoRA rank, so memory traffic along the other limits the speed, and it gets wide tiles.
+    """
     block_o = block_size(out_features, 128 if in_features <= 64 else 64)
     return {
         "NUM_EXPERTS": num_experts,

@@ -33,7 +33,7 @@ class Footprint:
 
 
 def model_config(recipe: Recipe) -> PretrainedConfig:
-    """Returns enough of the model's config to size it. Those of the shipped recipes need no network."""
+    """Returns enough of the model's config to estimate its memory. The shipped recipes' models need no network."""
     known = None if recipe.model.revision or Path(recipe.model.path).exists() else known_config(recipe.model.path)
     return known or load_config(model_source(recipe.model))
 

@@ -61,7 +61,7 @@ def _pairs(device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 def _example(device: torch.device) -> tuple[Tensor, Tensor]:
-    """Random blocks and scales of three experts, whose sizes fill no tile."""
+    """Returns random blocks and scales of three experts for the self-checks, at sizes that leave tiles part-filled."""
     generator = torch.Generator().manual_seed(0)
     blocks = torch.randint(256, (3, 160, 3, 16), dtype=torch.uint8, generator=generator, device="cpu")
     scales = torch.randint(124, 128, (3, 160, 3), dtype=torch.uint8, generator=generator, device="cpu")

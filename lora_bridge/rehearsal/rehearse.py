@@ -72,7 +72,10 @@ def _has_local_data(recipe: Recipe) -> bool:
 
 
 def _num_layers(recipe: Recipe, config: PretrainedConfig, layout: MegatronSettings) -> int:
-    """Returns the miniature's depth: two layers a pipeline chunk, unless the recipe counts on the real number."""
+    """Returns the miniature's depth: two layers for each pipeline chunk.
+
+    It keeps the real depth if a target or an exclusion names layers by number, or if the pipeline is split unevenly.
+    """
     names_layers = any(re.search(r"\.[\d\[?]", rule) for rule in (*recipe.lora.targets, *recipe.lora.exclude))
     return config.num_hidden_layers if names_layers or layout.splits_unevenly else 2 * layout.pp * layout.vpp
 

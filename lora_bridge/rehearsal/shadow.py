@@ -21,10 +21,11 @@ _PerFactor = dict[tuple[str, Factor], Tensor]
 
 
 class ShadowedEngine:
-    """Stands where a task expects an engine. `errors` holds the largest relative difference so far in each quantity.
+    """Wraps an engine, and compares the results of a task's calls with the oracle's.
 
-    The oracle takes the engine's weights at every call and never updates its own. Adam turns the rounding noise in a
-    tiny gradient into a whole step, so two sets of weights would drift apart.
+    `errors` holds the largest relative difference so far in each quantity. The oracle takes the engine's weights at
+    every call and never updates its own. Adam turns the rounding noise in a tiny gradient into a whole step, so two
+    sets of weights would drift apart.
     """
 
     def __init__(self, engine: Engine, oracle: Oracle) -> None:

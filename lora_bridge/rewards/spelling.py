@@ -38,7 +38,10 @@ def is_spaced_numbers(text: str) -> bool:
 
 
 def check_one_reading(label: str) -> None:
-    """Raises if the label could be one number or a list. A comma in LaTeX's delimiters always makes a list."""
+    """Raises if the label is ambiguous between one number and a list, as "2,5" is.
+
+    A comma inside LaTeX's math delimiters is not ambiguous: it always makes a list.
+    """
     could_be_decimal = _DECIMAL_COMMA.fullmatch(label.strip()) and not _THOUSANDS.match(label.strip())
     if could_be_decimal or is_spaced_numbers(plain_math(label)):
         raise ValueError(

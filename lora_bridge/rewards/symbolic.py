@@ -71,7 +71,10 @@ def _boxes_match(text: str, boxes: list[Box], expected: str) -> bool:
 
 
 def _prose_matches(text: str, expected: str) -> bool:
-    """Compares the label with the answer that math-verify picks out of `text`. It picks no words, so we do."""
+    """Tells whether the answer that math-verify finds in `text` equals `expected`.
+
+    An answer in words, such as "no solution", is compared here, since math-verify finds no words.
+    """
     if (word := as_word(expected)) and (said := as_word(plain_math(_ANSWER_IS.split(text)[-1]))):
         return said == word
     return _are_equal(_parse_formula(expected), _parse(text))

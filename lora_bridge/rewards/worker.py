@@ -138,7 +138,7 @@ def serve(descriptor: int) -> None:
 
 
 def _exit_fork(failure: BaseException | None) -> NoReturn:
-    """Ends a fork that has left the reward function, with the status that Python would give it at a script's end."""
+    """Ends a process that the reward function forked, once it returns or raises, with Python's usual exit status."""
     if isinstance(failure, SystemExit):
         os._exit(failure.code if isinstance(failure.code, int) else int(failure.code is not None))
     os._exit(int(failure is not None))

@@ -45,7 +45,7 @@ def changed_settings(before: RunIdentity, now: RunIdentity) -> dict[str, str]:
 
 
 def conflicts(before: RunIdentity, now: RunIdentity) -> list[str]:
-    """Returns the differences that would make this another run. Model and data are compared by content, not path."""
+    """Returns a line for each change that forbids resuming. Model and data are compared by content, not path."""
     changed = changed_settings(before, now)
     lines = [line for key, line in changed.items() if key in _FIXED_KEYS]
     base_lines = [changed[key] for key in _BASE_KEYS if key in changed]

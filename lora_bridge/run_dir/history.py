@@ -22,7 +22,10 @@ def checkpoint_folder(output_dir: Path, step: int) -> Path:
 
 
 def newest_checkpoint(output_dir: Path, *, verify: bool = True) -> tuple[Checkpoint | None, dict[Path, str]]:
-    """Returns the newest whole checkpoint, and what is wrong with each newer one. Only `verify` reads the tensors."""
+    """Returns the newest undamaged checkpoint, and what is wrong with each newer one.
+
+    With `verify` it also checks every file's checksum, which reads the tensors.
+    """
     damaged = {}
     for step, folder in _newest_first(output_dir):
         try:
@@ -39,7 +42,7 @@ def newest_checkpoint(output_dir: Path, *, verify: bool = True) -> tuple[Checkpo
 
 
 def set_aside(folder: Path) -> None:
-    """Renames a damaged checkpoint, to free its name. It is kept, since the fault may lie with the disk and pass."""
+    """Renames a damaged checkpoint, to free its name. It is kept, since the disk's fault may be temporary."""
     names = (folder.with_name(f"{folder.name}.damaged-{number}") for number in count(1))
     folder.rename(next(name for name in names if not name.exists()))
 

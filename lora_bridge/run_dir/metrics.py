@@ -22,7 +22,10 @@ def check_trackers(log: LogSection) -> None:
 
 
 def append_samples(world: World, folder: Path, records: Sequence[Mapping[str, Any]]) -> None:
-    """Has the first rank append `records` to samples.jsonl. Each must start with its "step", by which logs rewind."""
+    """Has the first rank append `records` to samples.jsonl.
+
+    Each record's first key must be "step", since a resumed run reads it to drop the lines of steps that it repeats.
+    """
 
     def write() -> None:
         try:

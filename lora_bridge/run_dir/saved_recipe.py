@@ -17,9 +17,9 @@ RECIPE_FILE = "recipe.yaml"
 
 
 def write_recipe(folder: Path, recipe: Recipe, checkpoint_settings: Mapping[str, Any] | None) -> None:
-    """Writes recipe.yaml. An existing one is copied aside, unless all that it says is in the newest checkpoint.
+    """Writes recipe.yaml. A different one is first copied aside, unless it is our dump of `checkpoint_settings`.
 
-    Its form cannot show who wrote it, since a user's recipe often begins as the output of `--show`.
+    Its formatting alone cannot show who wrote it, since a user's recipe often begins as the output of `--show`.
     """
     path = folder / RECIPE_FILE
     content = dump_recipe(recipe).encode()

@@ -25,7 +25,7 @@ Window = int | None
 
 @dataclass(frozen=True)
 class CachedLayer:
-    """An attention layer, and the [heads, size] of what it stores for a token."""
+    """Describes what one attention layer caches for a token: a key and a value, each [heads, size]."""
 
     attention: AttentionLayer
     key_shape: torch.Size
@@ -39,9 +39,10 @@ class CachedLayer:
 
 @dataclass(eq=False)
 class Allocation:
-    """One sequence's part of the cache. It has stored its tokens `first` to `end`, in ops/paged.py's numbering.
+    """Holds one sequence's page tables, one for each pool. Its cached tokens are numbered `first` to `end`.
 
-    `held` says which entries of each table are its pages now. Those before have left the window.
+    The numbering is that of ops/paged.py. `held` is the range of each table's entries whose pages it still has. Earlier
+    pages have left the sliding window.
     """
 
     first: int
@@ -76,7 +77,10 @@ class _Pool:
 
 
 class PagedCache:
-    """Holds `num_pages` in each pool, for sequences of up to `longest` tokens."""
+    """Holds the KV cache, for sequences of up to `longest` tokens.
+
+    Layers with the same sliding window, or with none, share a pool of `num_pages[window]` pages.
+    """
 
     def __init__(
         self, layers: Sequence[CachedLayer], num_pages: Mapping[Window, int], longest: int, device: torch.device
@@ -112,7 +116,10 @@ class PagedCache:
         ]
 
     def reserve(self, allocation: Allocation, num_steps: int) -> bool:
-        """Frees the pages that have left the window, and takes those for `num_steps` more tokens, if there are any."""
+        """Frees the pages that have left the window, and takes those for `num_steps` more tokens.
+
+        Returns False if a pool has too few free pages.
+        """
         for window, pool in self.pools.items():
             held, needed = allocation.held[window], _needed(window, allocation.end, num_steps)
             if held == needed:
@@ -146,11 +153,11 @@ class Demand:
         return max(self.prompt_lengths) + self.max_new_tokens
 
     def least_pages(self, window: Window) -> int:
-        """Enough for the longest sequence on its own, without which it could never finish."""
+        """Returns the pages that the longest sequence needs on its own. With fewer it could never finish."""
         return self._pages_of(self.longest, window) + 1
 
     def most_pages(self, window: Window) -> int:
-        """Enough for a full batch in which every sequence runs to the limit."""
+        """Returns the pages that a full batch needs if every sequence runs to `max_new_tokens`."""
         prompts = sorted(self.prompt_lengths)[-self.num_slots - 1 :]
         shared = sum(self._pages_of(length, window) for length in prompts)
         return max(self.least_pages(window), shared + self.num_slots * self._pages_of(self.max_new_tokens, window))
@@ -162,7 +169,10 @@ class Demand:
 
 
 def plan_pages(layers: Sequence[CachedLayer], demand: Demand, budget_bytes: float) -> dict[Window, int]:
-    """Divides a budget between the pools. Each gets the least that works, and no more than it could use."""
+    """Returns the number of pages for each window's pool, given a memory budget.
+
+    Each pool gets at least what the longest sequence needs, even over budget, and no more than it could use.
+    """
     page_bytes: dict[Window, int] = {}
     for layer in layers:
         page_bytes[layer.attention.window] = page_bytes.get(layer.attention.window, 0) + layer.page_bytes
@@ -182,6 +192,6 @@ def _pages_for(num_tokens: int) -> int:
 
 
 def _needed(window: Window, end: int, num_steps: int) -> range:
-    """The table entries that the next token reads, and that the next `num_steps` tokens write."""
+    """Returns the page table entries that the next token reads, and that the next `num_steps` tokens write."""
     oldest = 0 if window is None else max(0, end + 1 - window)
     return range(oldest // PAGE_SIZE, _pages_for(end + num_steps))

@@ -29,7 +29,10 @@ def draw_tokens(logits_BV: Tensor, draws_B: Tensor, temperature: float) -> tuple
 
 
 def _locate(weights: Tensor, fractions_B1: Tensor) -> tuple[Tensor, Tensor]:
-    """Finds each row's entry that lies at that fraction of the total weight, and the fraction within that entry."""
+    """Samples each row of `weights` by inverse CDF, at the given fraction of its total.
+
+    Returns the index of the entry, and how far into that entry the point lies, from 0 to 1.
+    """
     # fp64, since near 1 an fp32 sum no longer grows by the probability of a rare token.
     edges = F.pad(weights.cumsum(1, dtype=torch.float64), (1, 0))
     points_B1 = fractions_B1 * edges[:, -1:]

@@ -66,5 +66,5 @@ def capture_graph(step: Step, device: torch.device) -> Step:
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One stream for all captures, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """Returns the one stream that all captures use, since cuBLAS keeps a workspace for each stream that it sees."""
     return torch.cuda.Stream(device)

@@ -73,7 +73,10 @@ def _compute(policy: Policy, cache: PagedCache, batch: list[Prefill]) -> tuple[T
 
 
 def _rows_and_slots(batch: list[Prefill], rows: list[np.ndarray], window: Window) -> np.ndarray:
-    """Pairs the packed rows that this pool keeps with their slots. Under a window, a context's start has no pages."""
+    """Returns [2, tokens]: the packed rows whose keys `window`'s pool stores, and the cache slot of each.
+
+    Under a sliding window, a context's first tokens may have no pages, and are left out.
+    """
     pairs = []
     for prefill, own_rows in zip(batch, rows, strict=True):
         allocation = prefill.allocation

@@ -80,7 +80,10 @@ class DecodeRunner:
             sequence.allocation.end += len(own)
 
     def _step(self, most_keys: list[int]) -> None:
-        """Computes one token for each slot that `most_keys` bounds, records it, and makes it the next step's input."""
+        """Decodes one token for the first `len(most_keys)` slots, records it, and makes it the next step's input.
+
+        `most_keys` is an upper bound on each slot's number of keys.
+        """
         num_rows = len(most_keys)
         tokens_B, first_B, end_B, left_B = self._state_4S[:, :num_rows]
         tables = {
@@ -146,7 +149,10 @@ class DecodeRunner:
         return self._replays[num_rows]
 
     def _verify(self, batch: list[Sequence], step: Step, replay: Step) -> None:
-        """Compares a few tokens. The graph goes first, so that it cannot use keys that the eager step has stored."""
+        """Raises unless a graph's `replay` and the eager `step` decode the same few tokens.
+
+        The graph goes first, so that it cannot use keys that the eager step has stored.
+        """
         ours, expected = (self._run(each, batch, min(_VERIFIED_STEPS, self._num_steps)) for each in (replay, step))
         ours_logprobs, expected_logprobs = (records[..., _LOGPROB].view(np.float32) for records in (ours, expected))
         is_close = np.allclose(ours_logprobs, expected_logprobs, rtol=0, atol=1e-3, equal_nan=True)

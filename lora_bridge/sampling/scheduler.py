@@ -19,7 +19,7 @@ from lora_bridge.sampling.protocol import Completion, Decoding, Request
 
 @dataclass(eq=False)
 class Sequence:
-    """One completion in the making. All that it needs to go on is here, on the host; `allocation` only saves work."""
+    """Holds one unfinished completion. Its state is all on the host, so its pages can be freed and recomputed."""
 
     request: Request
     seed: int

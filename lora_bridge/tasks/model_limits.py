@@ -17,7 +17,10 @@ _STRETCHING = ("yarn", "linear", "dynamic")
 def check_rows_fit(
     context: TaskContext, train: Split[Any], held_out: Split[Any] | None, *, max_new_tokens: int = 0
 ) -> None:
-    """Refuses a token that the embedding lacks, and warns of rows, with their completions, past the positions."""
+    """Refuses a token id that the embedding lacks, and warns of rows longer than the model's context.
+
+    A row's length includes `max_new_tokens` for its completion.
+    """
     config = load_config(context.source).get_text_config()
     positions = num_positions(config)
     for name, rows in (("training", train), ("held-out", held_out)):

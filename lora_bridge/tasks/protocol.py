@@ -93,7 +93,10 @@ class Task(ABC):
         """Returns held-out metrics, with names that start with `eval_`. Without held-out data there are none."""
 
     def shorten_rows(self, max_length: int) -> None:  # noqa: B027 (optional)
-        """Cuts the training rows for a rehearsal, in a task for which the cut of `data.max_length` would not do."""
+        """Cuts the training rows to `max_length` for a rehearsal.
+
+        Override it if truncating to `data.max_length`, which keeps a row's start, could leave nothing to train on.
+        """
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Ends the processes and connections that the task started."""

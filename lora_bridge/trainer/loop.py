@@ -165,6 +165,6 @@ class TrainingLoop:
 
 
 def _log_if_possible(text: str) -> None:
-    """Logs `text`, unless Ctrl-C has ended the program that reads our output. The run has yet to save."""
+    """Logs `text`, ignoring a write error: Ctrl-C may have ended the pipe's reader, and the run must still save."""
     with suppress(OSError):
         log(text)

@@ -12,7 +12,10 @@ from lora_bridge.recipe import Recipe, load_recipe
 def load_with_overrides(
     recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | None, defaults: Mapping[str, Any] | None = None
 ) -> Recipe:
-    """Writes each override as the command line would have it, so that both get the same checks and messages."""
+    """Loads a recipe with overrides from a Python dict.
+
+    Each is turned into the command line's `key=value`, so that both get the same checks and messages.
+    """
     if not isinstance(recipe, str | os.PathLike):
         raise UserError(f"The recipe must be a shipped recipe's name or a YAML file, not a {type(recipe).__name__}.")
     if overrides is not None and not isinstance(overrides, Mapping):

@@ -17,7 +17,10 @@ _STOPPING_UNDER_TORCHRUN = (
 
 
 class StopRequest(ExitStack):
-    """Catches signals while it is entered. `signal_number` is the first, or 0; a later Ctrl-C stops at once."""
+    """Catches SIGTERM, SIGINT and SIGHUP inside its `with` block, so that the run can save before it stops.
+
+    `signal_number` is the first signal caught, or 0. A later Ctrl-C stops at once.
+    """
 
     def __init__(self, *, announce: bool) -> None:
         super().__init__()

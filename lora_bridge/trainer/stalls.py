@@ -12,7 +12,7 @@ _STEPS_BETWEEN_WARNINGS = 50
 
 
 class StallWatch:
-    """Follows the metrics of the latest steps."""
+    """Warns when the latest steps' metrics show that training has stalled, as the task's `stall_reason` judges."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe

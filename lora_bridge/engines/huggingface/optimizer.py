@@ -14,7 +14,7 @@ from lora_bridge.engines.protocol import EngineSettings
 
 
 class TorchOptimizer(AdapterOptimizer):
-    """Each rank adds up its own gradients, and the ranks sum them once, at the step."""
+    """Steps an adapter with torch's AdamW. Each rank accumulates its own gradients, and the step sums them once."""
 
     def __init__(self, layers: list[Adapter], settings: EngineSettings, world: World) -> None:
         super().__init__(settings)

@@ -41,10 +41,10 @@ class _Segment:
 def pack_samples(
     samples: Sequence[Sample], device: torch.device, rope_length: Callable[[int], int] = lambda length: 1
 ) -> Pack:
-    """Packs the tokens that a supervised token depends on. With no samples, it packs one that predicts nothing.
+    """Packs `samples` into one row, with only the tokens that a supervised token depends on.
 
-    `rope_length` maps a sample's length to the one that its rotary embedding goes by. Samples that differ in it share
-    no tokens.
+    With no samples, the row is one dummy token that predicts nothing. `rope_length` maps a sample's length to the one
+    that its rotary embedding goes by. Samples that differ in it share no tokens.
     """
     samples = [sample for sample in samples if sample.supervised.any()]
     rope_lengths = [rope_length(len(sample)) for sample in samples]

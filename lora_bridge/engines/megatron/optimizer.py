@@ -108,7 +108,10 @@ class MegatronOptimizer(AdapterOptimizer):
                     buckets.param_gather_dispatched = False
 
     def _owned(self, parameter: nn.Parameter) -> Iterator[tuple[Any, Tensor, slice]]:
-        """If this rank steps some of `parameter`, yields the inner optimizer, its tensor, and the elements."""
+        """Yields this rank's share of `parameter`, if any, as (torch optimizer, the tensor that it steps, slice).
+
+        The slice says which of the parameter's elements that tensor holds.
+        """
         for part in self._parts:
             groups = part.optimizer.param_groups
             if not self._megatron.distributed_optimizer:

@@ -73,7 +73,7 @@ def _try_kernel(experts: Any, device: torch.device) -> _Activation | None:
 
 
 class _InBlocks(torch.autograd.Function):
-    """Keeps only its inputs, and activates each block of rows again in backward."""
+    """Applies the experts' activation a block of rows at a time. It saves only its inputs, and backward recomputes."""
 
     @staticmethod
     def forward(

@@ -36,7 +36,10 @@ class AttentionLayer:
 
 
 class AttentionPattern(Protocol):
-    """Passed to the model as `attention_pattern`. Takes [B, heads, tokens, D] and returns [B, Q, N, D]."""
+    """Computes a layer's attention, and so decides which keys each query sees.
+
+    The model takes one as `attention_pattern`. It takes [B, heads, tokens, D] tensors and returns [B, Q, N, D].
+    """
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
 

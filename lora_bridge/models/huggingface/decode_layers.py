@@ -44,7 +44,7 @@ class PagedAttention:
 
 
 def fused_layers_match(model: Any, attention_layers: Sequence[AttentionLayer], decode: Callable[[], None]) -> bool:
-    """Runs `decode`, and says whether our forward gives each layer's own output for the input that it got there."""
+    """Runs `decode`, and tells whether our fused forward matches each layer's own on the same input."""
 
     def compare(attention: AttentionLayer, layer: Any, args: tuple, kwargs: dict, expected: Tensor) -> None:
         errors_B = (_fused_forward(layer, attention, *args, **kwargs) - expected).float().norm(dim=-1)
@@ -64,7 +64,7 @@ def fused_layers_match(model: Any, attention_layers: Sequence[AttentionLayer], d
 
 @contextmanager
 def fused_layers(model: Any, attention_layers: Sequence[AttentionLayer]) -> Iterator[None]:
-    """Inside this context the layers take our forward in decode steps, and their own in any other call."""
+    """Makes the decoder layers run our fused forward in the block's decode steps. Other calls run their own."""
 
     def choose(layer: Any, attention: AttentionLayer, own_forward: Callable, /, *args: Any, **kwargs: Any) -> Tensor:
         if isinstance(kwargs.get("attention_pattern"), PagedAttention):
@@ -85,7 +85,7 @@ def _usual_layers(model: Any, attention_layers: Sequence[AttentionLayer]) -> lis
 
 
 def _is_usual(layer: Any) -> bool:
-    """Whether the layer has the usual parts and no others, each of which our forward would skip."""
+    """Tells whether a decoder layer has exactly the submodules that our fused forward runs. It would skip any other."""
     parts = {name for name, _ in layer.named_children()}
     if not parts > _PARTS or len(parts - _PARTS) != 1:
         return False

@@ -33,7 +33,10 @@ def _looks_plain(module: Any, dtype: torch.dtype) -> bool:
 
 @torch.no_grad()
 def _check(norm: Any) -> None:
-    """Tries the norm, since families differ under one name: some add 1 to the weight, or normalise in groups."""
+    """Raises unless torch's fused RMS norm matches `norm`.
+
+    Families differ under one name: some add 1 to the weight, or normalise in groups.
+    """
     row = torch.linspace(-1, 2, len(norm.weight), device=norm.weight.device)
     rows = torch.stack([row, row * 1e-3])  # the small one shows where epsilon goes
     if not torch.allclose(norm(rows), _fused(norm, rows), rtol=1e-5, atol=1e-6):

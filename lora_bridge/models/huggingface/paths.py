@@ -16,7 +16,11 @@ from lora_bridge.ops.registry import FastPath
 
 @dataclass(frozen=True)
 class TreeAttention:
-    """The row is cut into segments of these `lengths`. Each sees the segments on its path, which ends with itself."""
+    """Computes causal attention over a packed row whose samples share prefixes.
+
+    The row is cut into segments of these `lengths`. `paths[i]` lists the segments that segment i attends to: its
+    ancestors, then itself.
+    """
 
     lengths: list[int]
     paths: list[list[int]]
@@ -51,7 +55,7 @@ class TreeAttention:
 
     @cached_property
     def _seen_rows(self) -> Tensor | None:
-        """Returns the rows of every path, end to end. None if that is all the rows as they stand."""
+        """The token indices of each segment's keys, concatenated. It is None if every segment sees only itself."""
         if all(len(path) == 1 for path in self.paths):
             return None
         starts = [0, *accumulate(self.lengths)]

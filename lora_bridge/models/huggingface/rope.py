@@ -55,7 +55,10 @@ class RopeByLength:
 
 
 def _length_rules(module: Any) -> Iterator[tuple[str, int]]:
-    """Yields the kind and threshold of each such rule, of which a module may have one for each layer type."""
+    """Yields the type and length threshold of each longrope or dynamic scaling in a rotary embedding.
+
+    A module may have one for each layer type.
+    """
     kinds = getattr(module, "rope_type", None)
     for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
         if kind == "longrope":

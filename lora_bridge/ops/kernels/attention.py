@@ -21,7 +21,10 @@ _KEYS_PER_SPLIT = 256
 
 
 def attend(query_BND: Tensor, cache: "LayerCache", pages: "PageTable", scale: float, sinks_N: Tensor | None) -> Tensor:
-    """Returns [B, N, V]. With few sequences, each one's keys are split, and a second launch merges the parts."""
+    """Computes each sequence's attention over its cached pages, and returns [B, N, V].
+
+    With few sequences, each one's keys are split, and a second launch merges the parts.
+    """
     num_rows, num_heads, head_size = query_BND.shape
     _, num_key_heads, value_size = cache.value_SMV.shape
     group = num_heads // num_key_heads

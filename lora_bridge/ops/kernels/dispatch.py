@@ -14,7 +14,10 @@ _BLOCK = 1024
 
 
 def sort_by_expert(chosen_NK: Tensor, gates_NK: Tensor, num_experts: int) -> tuple[Tensor, ...]:
-    """Returns the offsets; each row's expert, token and gate; and each token's rows. The sort is stable."""
+    """Sorts the (token, expert) pairs into rows by expert, stably.
+
+    Returns the experts' offsets; each row's expert, token and gate; and each token's rows.
+    """
     num_rows = chosen_NK.numel()
     offsets_E = chosen_NK.new_empty(num_experts, dtype=torch.int32)
     expert_T, token_T = (chosen_NK.new_empty(num_rows) for _ in range(2))

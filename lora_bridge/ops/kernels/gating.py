@@ -15,7 +15,10 @@ from lora_bridge.ops.kernels import launching_on
 
 
 class Gating(NamedTuple):
-    """(up + shift) * gate * sigmoid(alpha * gate), after gate is capped at `limit`, and up at it on both sides."""
+    """Holds the constants of the gated activation `(up + shift) * gate * sigmoid(alpha * gate)`.
+
+    Beforehand, gate is clamped to at most `limit`, and up to within `limit` of zero.
+    """
 
     interleaved: bool
     alpha: float
@@ -24,7 +27,10 @@ class Gating(NamedTuple):
 
 
 def gated(gating: Gating, wide_TO: Tensor, scales_T: Tensor, bias_EO: Tensor | None, expert_T: Tensor) -> Tensor:
-    """Differentiable in `wide_TO` and `scales_T`."""
+    """Adds each row's expert bias, applies the gated activation, and multiplies the row by its scale.
+
+    The result is differentiable in `wide_TO` and `scales_T`.
+    """
     bias_EO = None if bias_EO is None else bias_EO.contiguous()
     return _Gated.apply(wide_TO.contiguous(), scales_T.contiguous(), bias_EO, expert_T, gating)
 
@@ -69,7 +75,10 @@ def _load_halves(row_O, first, WIDTH: tl.constexpr, BLOCK: tl.constexpr, INTERLE
 
 @triton.jit
 def _load_capped(wide_TO, bias_EO, expert_T, row, first, WIDTH, BLOCK, INTERLEAVED, LIMIT):
-    """Gate and up, then whether each was left as it is. Unlike `tl.minimum`, these comparisons let a NaN through."""
+    """Returns gate and up, with their bias and clamped, and then a mask for each of where it was not clamped.
+
+    Unlike `tl.minimum`, these comparisons let a NaN through.
+    """
     gate, up = _load_halves(wide_TO + row * 2 * WIDTH, first, WIDTH, BLOCK, INTERLEAVED)
     if bias_EO is not None:
         gate_bias, up_bias = _load_halves(
@@ -133,8 +142,8 @@ def backward_kernel(
         grad = tl.load(grad_TF + row * WIDTH + at, mask=at < WIDTH, other=0.0).to(tl.float32)
         sigmoid = tl.sigmoid(ALPHA * gate)
         total += grad * (up + SHIFT) * gate * sigmoid
-        slope = sigmoid * (1 + ALPHA * gate * (1 - sigmoid))
-        grad_gate = tl.where(gate_is_free, grad * scale * (up + SHIFT) * slope, 0.0).to(grad_TO.dtype.element_ty)
+        swish_grad = sigmoid * (1 + ALPHA * gate * (1 - sigmoid))
+        grad_gate = tl.where(gate_is_free, grad * scale * (up + SHIFT) * swish_grad, 0.0).to(grad_TO.dtype.element_ty)
         grad_up = tl.where(up_is_free, grad * scale * gate * sigmoid, 0.0).to(grad_TO.dtype.element_ty)
         if INTERLEAVED:
             both = 2 * first + tl.arange(0, 2 * BLOCK)

@@ -11,7 +11,7 @@ from lora_bridge.ops.kernels import block_size, launching_on
 
 
 def add_rms_norm(residual_TH: Tensor, update_TH: Tensor, weight_H: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Returns the sum, and the normalised sum."""
+    """Returns `residual + update` and its RMS norm, in one launch."""
     num_rows, width = residual_TH.shape
     sum_TH, normed_TH = (residual_TH.new_empty(num_rows, width) for _ in range(2))
     with launching_on(residual_TH):

@@ -19,7 +19,10 @@ from lora_bridge.tasks.grpo.losses import LossInputs, Objective, kl_estimate
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """A prompt with one completion, which is what `sample` supervises. A masked episode counts nowhere in the loss."""
+    """Holds one completion to learn from. `sample` is the prompt and the completion, with the latter supervised.
+
+    A masked episode counts nowhere in the loss.
+    """
 
     sample: Sample
     sampler_logprobs: Tensor

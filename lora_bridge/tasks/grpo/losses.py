@@ -47,7 +47,7 @@ class LossInputs:
 
 @dataclass(frozen=True)
 class Objective:
-    """The form of the loss and its constants."""
+    """Computes GRPO's per-token loss and its normalisation, in the variant that `grpo.loss` names."""
 
     form: LossForm
     clip_low: float

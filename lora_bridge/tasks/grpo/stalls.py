@@ -9,7 +9,10 @@ _MOSTLY = 0.9
 
 
 def stall_reason(recipe: Recipe, steps: Sequence[Mapping[str, float]]) -> str | None:
-    """Returns what went wrong if, in each of `steps`, every group was flat or every answer was cut off."""
+    """Returns why `steps` taught nothing useful, or None unless each of them stalled.
+
+    A step stalls if each group's answers all got the same reward, or if every answer was cut off.
+    """
     if not all(step.get("flat_groups") == 1 or step.get("truncated") == 1 for step in steps):
         return None
     truncated = fmean(step["truncated"] for step in steps)
