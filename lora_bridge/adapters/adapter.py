@@ -80,7 +80,7 @@ class Adapter(nn.Module):
         return ", ".join(f"{name.rpartition('.')[2]}(rank={plan.rank}, scale={plan.scale:g})" for name, plan in plans)
 
     def _infer(self, x: Tensor, output: Tensor) -> Tensor:
-        """Does what `forward` does in the fewest operators, since in decoding their number is what costs time."""
+        """Does what `forward` does in the fewest operators, since per-operator overhead dominates in decoding."""
         dtype = self._dtype_for(output)
         tensors = (x.flatten(0, -2), output.flatten(0, -2), self.lora_a, self.lora_b)
         x_TI, output_TO, a_RI, b_OR = (each if each.dtype == dtype else each.to(dtype) for each in tensors)

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lora_bridge.engines.protocol import Scoring
+from lora_bridge.ops.linear import linear
 
 # 256 MB of fp32 logits.
 CHUNK_ELEMENTS = 2**26
@@ -40,7 +40,7 @@ class OutputHead:
     num_padding_tokens: int = 0  # rows at the end of this part that only make the parts equal
 
     def logits(self, hidden_CH: Tensor) -> Tensor:
-        logits_CV = F.linear(hidden_CH.to(self.weight_VH.dtype), self.weight_VH, self.bias_V).float()
+        logits_CV = linear(hidden_CH.to(self.weight_VH.dtype), self.weight_VH, self.bias_V).float()
         if self.multiplier != 1:
             logits_CV *= self.multiplier
         return logits_CV if self.softcap is None else logits_CV.div_(self.softcap).tanh_().mul_(self.softcap)

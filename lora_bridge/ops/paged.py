@@ -31,7 +31,10 @@ class LayerCache(NamedTuple):
 
 @dataclass(frozen=True)
 class PageTable:
-    """Where a batch's keys are, for all the layers with one `window`. `most_keys` bounds each sequence, on the host."""
+    """Says where a batch's keys are in the cache, for all the layers with one `window`.
+
+    `most_keys` has an upper bound on each sequence's length, so the host can size the work without reading `end_B`.
+    """
 
     table_BP: Tensor
     first_B: Tensor
@@ -52,9 +55,9 @@ class PageTable:
     def chunks(self, max_keys: int, num_key_heads: int) -> list[tuple[slice, Tensor, Tensor]]:
         """Cuts the batch into chunks of about `max_keys` keys, so that short sequences are not padded to long ones.
 
-        Each has its sequences; the [B, M, K] rows of their last keys, in a cache viewed as [S * M, D]; and a mask that
-        is -inf where no such key exists. There the row is the first key's, since a slot that was never written may hold
-        a NaN, which no mask removes.
+        A chunk is a slice of the sequences, the [B, M, K] indices of their keys in a cache viewed as [S * M, D], and a
+        mask that is -inf on padding. Padding repeats the first key, since an unwritten slot may hold a NaN, which no
+        mask removes.
         """
         if (max_keys, num_key_heads) not in self._chunks:
             self._chunks[max_keys, num_key_heads] = list(self._cut(max_keys, num_key_heads))
@@ -88,7 +91,7 @@ def store(key_BMD: Tensor, value_BMV: Tensor, cache: LayerCache, pages: PageTabl
 
 
 def attend(query_BND: Tensor, cache: LayerCache, pages: PageTable, scale: float, sinks_N: Tensor | None) -> Tensor:
-    """Returns [B, N, V]. A sink is a logit with no value."""
+    """Computes each query's attention over its sequence's cached keys, as [B, N, V]. A sink is a logit with no value."""
     _, num_key_heads, value_size = cache.value_SMV.shape
     sizes = (query_BND.shape[1], num_key_heads, query_BND.shape[2], value_size)
     if not PAGED_ATTENTION.works(query_BND.device, query_BND.dtype, *sizes):
@@ -101,7 +104,7 @@ def attend(query_BND: Tensor, cache: LayerCache, pages: PageTable, scale: float,
 def plain_attend(
     query_BND: Tensor, cache: LayerCache, pages: PageTable, scale: float, sinks_N: Tensor | None
 ) -> Tensor:
-    """Takes the scores in fp32, as the trainer's fused attention does: bf16 rounds whole units off a large score."""
+    """Computes `attend` in plain torch. Scores are in fp32, as in training: bf16 rounds whole units off a large one."""
     num_key_heads = cache.key_SMD.shape[1]
     keys, values = (x.flatten(0, 1) for x in cache)
     dtype = torch.promote_types(query_BND.dtype, torch.float32)
@@ -150,7 +153,7 @@ def plain_rotate_and_store(
 
 
 def _example_pages(device: torch.device, window: int | None) -> PageTable:
-    """Two sequences in 20 shuffled pages of 16: a very short one, and one long enough to be split."""
+    """Returns the self-checks' two sequences, in shuffled pages: a very short one, and one long enough to be split."""
     table_BP = (torch.arange(40, dtype=torch.int32, device=device) * 7 % 20).view(2, 20).roll(1, dims=1)
     first_B, end_B = torch.tensor([[14, 3], [17, 300]], device=device)
     return PageTable(table_BP, first_B, end_B, 16, window, [3, 300])

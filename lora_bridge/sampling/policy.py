@@ -16,14 +16,13 @@ from lora_bridge.models.huggingface.decode_layers import PagedAttention, fused_l
 from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.models.huggingface.routing import recorded_routes
 from lora_bridge.models.routing import wrapped_method
+from lora_bridge.ops.linear import is_cpu_fp32, linear
 from lora_bridge.ops.paged import LayerCache, PageTable
 from lora_bridge.sampling.cache import PAGE_SIZE, CachedLayer
 
-_FEW_ROWS = 128
-
 
 class Policy:
-    """`model` takes attention patterns, and `logits` turns its hidden states into fp32 logits."""
+    """Runs the model for the sampler. `model` takes attention patterns, and `logits` is its head, giving fp32."""
 
     def __init__(self, model: Any, logits: Callable[[Tensor], Tensor]) -> None:
         self.model, self.logits = model, logits
@@ -33,7 +32,7 @@ class Policy:
 
     @cached_property
     def layers(self) -> list[CachedLayer]:
-        """What each attention layer caches. One token through the model shows that, whatever its config calls it."""
+        """Lists what each attention layer caches. It runs one token to see the shapes, as configs differ."""
         layers = []
 
         def probe(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -51,8 +50,8 @@ class Policy:
         with ExitStack() as stack:
             if self._can_fuse:
                 stack.enter_context(fused_layers(self.model, attention_layers))
-            for linear in self._cpu_linears:
-                stack.enter_context(wrapped_method(linear, "forward", partial(_linear_for_few_rows, linear)))
+            for module in self._cpu_linears:
+                stack.enter_context(wrapped_method(module, "forward", partial(_linear_forward, module)))
             if record_routes:
                 self._chosen = stack.enter_context(recorded_routes(self.model))
                 stack.callback(setattr, self, "_chosen", None)
@@ -71,19 +70,16 @@ class Policy:
 
     @cached_property
     def _cpu_linears(self) -> list[nn.Linear]:
+        """The plain linear layers that ops/linear.py makes faster."""
         linears = (module for module in self.model.base_model.modules() if type(module) is nn.Linear)
-        return [
-            linear
-            for linear in linears
-            if linear.weight.is_cpu and linear.weight.dtype == torch.float32 and "forward" not in vars(linear)
-        ]
+        return [module for module in linears if is_cpu_fp32(module.weight) and "forward" not in vars(module)]
 
     @cached_property
     def _can_fuse(self) -> bool:
         return fused_layers_match(self.model, [layer.attention for layer in self.layers], self._trial_step)
 
     def _trial_step(self) -> None:
-        """Decodes a token for five sequences over a few random keys, at positions where RoPE matters."""
+        """Runs the decode step on which fused layers are checked: five sequences, random keys, and nonzero positions."""
         generator = torch.Generator().manual_seed(0)
         rows = torch.arange(5, device=self.device)
         caches, tables = {}, {}
@@ -96,10 +92,5 @@ class Policy:
         self.forward(rows * 7 + 3, rows * 13 + 11, PagedAttention(caches, tables))
 
 
-def _linear_for_few_rows(linear: nn.Linear, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Computes (W @ x.T).T. With a few rows in fp32, a CPU's BLAS is up to twice as fast with the weight first."""
-    x_TI = x.reshape(-1, x.shape[-1])
-    if len(x_TI) > _FEW_ROWS:
-        return forward(x)
-    y_TO = (linear.weight @ x_TI.T).T.contiguous()
-    return (y_TO if linear.bias is None else y_TO.add_(linear.bias)).view(*x.shape[:-1], -1)
+def _linear_forward(module: nn.Linear, own_forward: Callable, x: Tensor) -> Tensor:
+    return linear(x, module.weight, module.bias)
