@@ -91,7 +91,7 @@ def store(key_BMD: Tensor, value_BMV: Tensor, cache: LayerCache, pages: PageTabl
 
 
 def attend(query_BND: Tensor, cache: LayerCache, pages: PageTable, scale: float, sinks_N: Tensor | None) -> Tensor:
-    """Computes each query's attention over its sequence's cached keys, as [B, N, V]. A sink is a logit with no value."""
+    """Computes each query's attention over its sequence's keys, as [B, N, V]. A sink is a logit with no value."""
     _, num_key_heads, value_size = cache.value_SMV.shape
     sizes = (query_BND.shape[1], num_key_heads, query_BND.shape[2], value_size)
     if not PAGED_ATTENTION.works(query_BND.device, query_BND.dtype, *sizes):

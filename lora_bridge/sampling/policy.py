@@ -79,7 +79,7 @@ class Policy:
         return fused_layers_match(self.model, [layer.attention for layer in self.layers], self._trial_step)
 
     def _trial_step(self) -> None:
-        """Runs the decode step on which fused layers are checked: five sequences, random keys, and nonzero positions."""
+        """Runs the decode step that checks the fused layers: five sequences, random keys, and nonzero positions."""
         generator = torch.Generator().manual_seed(0)
         rows = torch.arange(5, device=self.device)
         caches, tables = {}, {}
