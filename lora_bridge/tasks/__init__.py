@@ -11,6 +11,7 @@ from lora_bridge.recipe.schema import Recipe
 from lora_bridge.tasks.grpo.definition import GRPO
 from lora_bridge.tasks.protocol import TaskDefinition
 from lora_bridge.tasks.sft.definition import SFT
+from lora_bridge.terminal import show
 
 TASKS: dict[str, TaskDefinition] = {"sft": SFT, "grpo": GRPO}
 
@@ -29,4 +30,4 @@ def check_task_settings(recipe: Recipe) -> None:
         reported.update(sections)
         keys = [f"{s}.{key}" for s in sections for key in getattr(recipe, s).model_dump(exclude_defaults=True)]
         if keys and launch_rank() == 0:
-            print(f"warning: task={recipe.task} ignores {', '.join(keys)}. They are for task={name}.", file=sys.stderr)
+            show(f"warning: task={recipe.task} ignores {', '.join(keys)}. They are for task={name}.", file=sys.stderr)

@@ -13,7 +13,8 @@ from transformers.utils import logging as transformers_logging
 
 from lora_bridge.adapters.precision import matmul_dtype
 from lora_bridge.console import log, show_adapters
-from lora_bridge.data.template import Template, read_template_file
+from lora_bridge.data.template import Template
+from lora_bridge.data.template_source import read_template_file
 from lora_bridge.distributed import World, launch_rank
 from lora_bridge.engines.base import Engine
 from lora_bridge.engines.huggingface.engine import TransformersEngine

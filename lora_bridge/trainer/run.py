@@ -39,7 +39,8 @@ def train(recipe: str | PathLike[str], overrides: Mapping[str, Any] | None = Non
     A mistake raises UserError. After Ctrl-C or SIGTERM it saves a checkpoint, and then lets the signal take effect.
     """
     resolved = load_with_overrides(recipe, overrides)
-    engine_name = _check_and_choose_engine(resolved)
+    _check_inputs(resolved)
+    engine_name = _choose_engine(resolved)
 
     from lora_bridge.engines.processes import join_until_exit
     from lora_bridge.trainer.session import run_training
@@ -55,7 +56,12 @@ def train(recipe: str | PathLike[str], overrides: Mapping[str, Any] | None = Non
 
 def run_recipe(recipe: Recipe) -> int:
     """Trains `recipe` as a whole program, and returns its exit status."""
-    engine_name = _check_and_choose_engine(recipe)
+    _check_inputs(recipe)
+    # This spares a refused run the imports. Only a whole program may do it: an error on one rank ends the launch, while
+    # a caller of `train` may catch it and leave the ranks out of step. The run repeats the check on every rank.
+    if launch_rank() == 0:
+        check_output_dir(recipe)
+    engine_name = _choose_engine(recipe)
 
     from lora_bridge.engines.processes import join_processes
     from lora_bridge.trainer.session import run_training
@@ -70,13 +76,12 @@ def check_settings(recipe: Recipe) -> None:
     check_trackers(recipe.log)
 
 
-def _check_and_choose_engine(recipe: Recipe) -> "EngineName":
-    task = task_of(recipe)
+def _check_inputs(recipe: Recipe) -> None:
     check_settings(recipe)
-    check_data(recipe.data, task.row_type)
-    if launch_rank() == 0:
-        check_output_dir(recipe)
+    check_data(recipe.data, task_of(recipe).row_type)
 
+
+def _choose_engine(recipe: Recipe) -> "EngineName":
     from lora_bridge.planning.engine_choice import choose_engine
 
-    return choose_engine(recipe, rehearse=False, rollout_backend=task.rollout_backend(recipe))
+    return choose_engine(recipe, rehearse=False, rollout_backend=task_of(recipe).rollout_backend(recipe))

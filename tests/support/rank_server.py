@@ -207,7 +207,8 @@ def _free_port() -> int:
 def _rewrite_asserts() -> None:
     """Makes a failed `assert` in a module under tests/ show its values, as it does in pytest's own process."""
     # These are private to pytest. If they move, a failed `assert` only says less.
-    with suppress(ImportError, AttributeError), mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"):
+    bare_pytest = mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_ADDOPTS="")
+    with suppress(ImportError, AttributeError), bare_pytest:
         from _pytest.assertion import install_importhook
         from _pytest.config import get_config
 
