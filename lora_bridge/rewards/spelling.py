@@ -14,8 +14,9 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}(?!\d)")
 _DECIMAL_COMMA = re.compile(rf"-?(?:\d+|\d{{1,3}}(?:(?:\.|{_SPACE})\d{{3}})+),\d+ ?%?")
 _SPACED_NUMBERS = re.compile(r"-?[\d.]+(?:\s+[\d.]+)+")
 _TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}")
+_TWO_LETTER_WORDS = "am|an|as|at|be|do|go|he|hi|if|in|is|it|me|no|of|oh|ok|on|or|so|to|up|us|we"
 # Products of variables that are commonly written without a sign. Any other run of letters is a word.
-_VARIABLES = re.compile(r"[abc]{1,3}|[b-df-hj-np-tv-z]{1,3}|.")
+_VARIABLES = re.compile(rf"(?!{_TWO_LETTER_WORDS})[a-z]{{2}}|[abc]{{3}}|[b-df-hj-np-tv-z]{{3}}|.")
 
 
 def plain_math(text: str) -> str:

@@ -29,7 +29,10 @@ _MAX_PLACES = 10_000
 
 def is_equivalent(response: str, label: str) -> bool:
     """Tells whether the response's final answer is mathematically equal to the label, according to math-verify."""
-    expected = _read_label(label)
+    return any(_response_matches(response, expected) for expected in _read_label(label))
+
+
+def _response_matches(response: str, expected: str) -> bool:
     tagged = tagged_answer(response)
     text = response if tagged is None else tagged
     boxes = find_boxes(text)
@@ -44,18 +47,23 @@ def is_equivalent(response: str, label: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _read_label(label: str) -> str:
-    """Returns the label's final answer as one formula. Raises if it has none, or more than one reading."""
+def _read_label(label: str) -> tuple[str, ...]:
+    """Returns the formulas that count as the label's final answer. Raises if it has none, or is ambiguous.
+
+    There are two if words stand between its last boxes, since the earlier ones may be steps or parts of the answer.
+    """
     answer = reference_answer(label)
+    answers = [answer]
     boxes = find_boxes(label)
     if boxes and answer == boxes[-1].content:
-        answer = ", ".join(map(plain_math, final_group(label, boxes)))
+        listed = ", ".join(map(plain_math, final_group(label, boxes)))
+        answers = [listed] if ends_in_list(label, boxes) else [listed, answer]
     else:
         check_one_reading(answer)
-    formula = plain_math(answer)
-    if not _parse_formula(formula):
+    formulas = tuple(filter(_parse_formula, dict.fromkeys(map(plain_math, answers))))
+    if not formulas:
         raise ValueError(f"math-verify cannot read the label {label[-80:]!r}")
-    return formula
+    return formulas
 
 
 def _boxes_match(text: str, boxes: list[Box], expected: str) -> bool:

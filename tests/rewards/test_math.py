@@ -27,6 +27,9 @@ SEVERAL_BOXES = [
     (r"So $x = \boxed{7}$ or $x = \boxed{-3}$.", "-3, 7", 1),
     (r"\boxed{7}, \boxed{-3}", r"The roots are $\boxed{-3}$ and $\boxed{7}$.", 1),
     (r"\boxed{7}", r"The roots are $\boxed{-3}$ and $\boxed{7}$.", 0),
+    (r"\boxed{5}", r"So x = \boxed{3}, and the total is \boxed{5}.", 1),
+    (r"\boxed{3}", r"So x = \boxed{3}, and the total is \boxed{5}.", 0),
+    (r"\boxed{3, 5}", r"So x = \boxed{3}, and the total is \boxed{5}.", 1),
     (r"\boxed{7, -3}", "$-3$ or $7$", 1),
     (r"\boxed{3} cats and \boxed{8} dogs", "3, 8", 1),
     (r"\boxed{1}, \boxed{234}", "1234", 0),
@@ -80,6 +83,11 @@ SPELLINGS = [
     ("The answer is **yes**.", "Yes", 1),
     ("The answer is no.", "Yes", 0),
     (r"\boxed{yx}", "xy", 1),
+    (r"\boxed{xa}", "ax", 1),
+    (r"\boxed{vu}", "uv", 1),
+    (r"\boxed{ta}", "at", 1),
+    (r"\boxed{on}", "no", 0),
+    ("The answer is up.", "Up", 1),
 ]
 
 
