@@ -85,6 +85,9 @@ def test_a_changed_reward_column_is_another_run(run, recipe_file, tmp_path):
         run.train(*settings, "train.steps=3")
     assert "release" not in str(refusal.value)
     assert run.train(*settings, "train.steps=3", "data.allow_change=true").column("step") == [1, 2, 3]
+    assert "allow_change: false" in (run.folder / "recipe.yaml").read_text()
+    run.train(*settings, "train.steps=4")
+    assert not (run.folder / "recipe.original.yaml").exists()
 
 
 def test_one_override_continues_whole_what_an_older_release_read_differently(recipe_file, tmp_path, uninterrupted):
