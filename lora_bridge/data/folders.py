@@ -5,7 +5,7 @@ A folder that is divided into splits is read by the `datasets` library's convent
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from lora_bridge.data.decoding import format_suffix
@@ -21,6 +21,8 @@ _ANY_WORD = "|".join(word for words in _SPLIT_WORDS.values() for word in words)
 _SPLIT_WORD = re.compile(rf"(?:^|(?<={_SEPARATOR}))(?:{_ANY_WORD})(?={_SEPARATOR})")
 # Such as train.jsonl, train-001-of-004.csv, or anything in a folder called train.
 _ONLY_A_SPLIT_WORD = re.compile(rf"(?:^|/)(?:{_ANY_WORD})(?:[-_ 0-9]|of)*(?:/|\.[^/]*$)")
+_HELD_OUT_WORDS = "|".join([*_SPLIT_WORDS["validation"], *_SPLIT_WORDS["test"], "h[eo]ld[-_ ]?out"])
+_HELD_OUT = re.compile(rf"(?:^|{_SEPARATOR})(?:{_HELD_OUT_WORDS})(?:set)?{_SEPARATOR}")
 _HUB_SHARD = re.compile(r"data/([\w.]+)-\d{5}-of-\d{5}[^/]*")
 _DATA_CARD = re.compile(rb"^(configs|dataset_info):", re.MULTILINE)
 _NEVER_DATA = ("README.md", "_SUCCESS")
@@ -70,10 +72,11 @@ def data_files(files: Sequence[Path]) -> list[Path]:
     return sorted(chosen.values(), key=str)
 
 
-def files_by_split(folder: Path, files: Sequence[Path], wanted: Collection[str]) -> dict[str, list[Path]]:
-    """Returns the files of each split, in the order in which they are read. `wanted` are the splits that a run uses.
+def files_by_split(folder: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
+    """Returns the files of each split, in the order in which they are read.
 
-    Unless the folder is plainly divided into splits, a file whose name has no split in it is training data too.
+    Unless the folder is plainly divided into splits, a file whose name has no split in it is training data too,
+    except for one that is named as held out, such as holdout.jsonl.
     """
     names = {path: path.relative_to(folder).as_posix() for path in files}
     splits: dict[str, list[Path]] = {}
@@ -89,11 +92,19 @@ def files_by_split(folder: Path, files: Sequence[Path], wanted: Collection[str])
     others = [path for path in files if path not in named]
     if _is_divided(splits, names, others):
         return splits
-    if "validation" not in wanted:  # "dev" is also a subject, as in web_dev.jsonl.
-        others += [path for path in splits.get("validation", []) if _is_about_development(names[path])]
-    if others:
-        splits["train"] = sorted({*splits.get("train", []), *others}, key=str)
+    training = splits.get("train", []) + [path for path in others if not _HELD_OUT.search(names[path])]
+    if training:
+        splits["train"] = sorted(training, key=str)
+    elif others and not splits:  # With no other files, these are the ones that the user means.
+        splits["train"] = others
     return splits
+
+
+def added_to_training(folder: Path, training_files: Sequence[Path]) -> list[Path]:
+    """Returns the training files that are not named as such, if some others are."""
+    names = {path: path.relative_to(folder).as_posix().lower() for path in training_files}
+    named = set(_by_split_word(names).get("train", []))
+    return [path for path in training_files if path not in named] if named else []
 
 
 def _is_table_of_rows(path: Path) -> bool:
@@ -129,7 +140,3 @@ def _is_divided(splits: dict[str, list[Path]], names: dict[Path, str], others: S
         _ONLY_A_SPLIT_WORD.search(names[path]) or _SPLIT_WORD.sub("", names[path]) in counterparts
         for path in splits["train"]
     )
-
-
-def _is_about_development(name: str) -> bool:
-    return _SPLIT_WORD.findall(name) == ["dev"] and not _ONLY_A_SPLIT_WORD.search(name)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from lora_bridge.data.files import DATA_SUFFIXES, lone_json_value, read_file, without_nulls
-from lora_bridge.data.folders import data_files, files_by_split, list_files, needs_datasets_library
+from lora_bridge.data.folders import added_to_training, data_files, files_by_split, list_files, needs_datasets_library
 from lora_bridge.data.generated import PREFIX, generated_rows
 from lora_bridge.data.rows import Row, warn_once
 from lora_bridge.data.table_rows import HeaderTest
@@ -51,13 +51,14 @@ class FilesSource:
     """Reads the files of a folder's split or of a glob in turn, each as it would be read alone.
 
     `parts` has the files of each term of a split such as "train[:100]+test". `left_out` are the files that the run
-    does not use, which a warning names.
+    does not use, and `added` those that it trains on beside files named as training data. Warnings name both.
     """
 
     name: str
     parts: Sequence[tuple[str, Sequence[Path]]]
     left_out: Sequence[Path]
     has_splits: bool
+    added: Sequence[Path] = ()
 
     def __str__(self) -> str:
         return f"{self.name} ({'+'.join(term for term, _ in self.parts)})" if self.has_splits else self.name
@@ -71,17 +72,18 @@ class FilesSource:
         without_rows = {path for path in used if _holds_no_row(path, is_header)}
         if without_rows == used:  # Reading them gives the error that says what a row needs.
             without_rows = set()
-        self._name_left_out(sorted({*self.left_out, *without_rows}))
+        self._warn_of("leaves out", {*self.left_out, *without_rows})
+        self._warn_of("takes, beside the files with 'train' in their names,", (used - without_rows) & {*self.added})
         for term, files in self.parts:
             yield from self._part_rows(term, [path for path in files if path not in without_rows], is_header)
 
-    def _name_left_out(self, files: Sequence[Path]) -> None:
+    def _warn_of(self, action: str, files: set[Path]) -> None:
         if not files:
             return
         folder = self.name if self.has_splits else os.path.commonpath([path.absolute().parent for path in files])
-        names = ", ".join(os.path.relpath(path, folder) for path in files[:_MAX_NAMED_FILES])
+        names = ", ".join(os.path.relpath(path, folder) for path in sorted(files)[:_MAX_NAMED_FILES])
         more = f" and {len(files) - _MAX_NAMED_FILES:,} more" if len(files) > _MAX_NAMED_FILES else ""
-        warn_once(f"{self} leaves out {names}{more}. To choose the files yourself, give a glob such as FOLDER/*.jsonl.")
+        warn_once(f"{self} {action} {names}{more}. To choose the files yourself, give a glob such as FOLDER/*.jsonl.")
 
     def _part_rows(self, term: str, files: Sequence[Path], is_header: HeaderTest) -> Iterator[Row]:
         def read_all() -> Iterator[Row]:
@@ -177,7 +179,7 @@ def _terms(split: str) -> list[str]:
 def _folder_source(key: str, folder: Path, split: str, splits_in_use: Sequence[str]) -> FilesSource:
     files = list_files(folder)
     wanted = {_split_name(term) for other in splits_in_use for term in _terms(other)}
-    by_split = files_by_split(folder, data_files(files), wanted)
+    by_split = files_by_split(folder, data_files(files))
     if not by_split:
         raise UserError(f"{key}: the folder {folder} has no JSONL, JSON, CSV, Parquet or text file.")
     by_split.setdefault("all", list(dict.fromkeys(chain.from_iterable(by_split.values()))))
@@ -190,7 +192,8 @@ def _folder_source(key: str, folder: Path, split: str, splits_in_use: Sequence[s
             )
     used = {path for name in wanted for path in by_split.get(name, [])}
     parts = [(term, by_split[_split_name(term)]) for term in _terms(split)]
-    return FilesSource(str(folder), parts, [path for path in files if path not in used], has_splits=True)
+    added = added_to_training(folder, by_split.get("train", []))
+    return FilesSource(str(folder), parts, [path for path in files if path not in used], has_splits=True, added=added)
 
 
 def _glob_source(key: str, pattern: str) -> FilesSource:

@@ -44,8 +44,10 @@ def left_out(capsys):
     [
         ("chat.jsonl math.jsonl sft-train-v2.jsonl", ""),
         ("a.csv b.jsonl sub/c.json", "make.py notes.txt stats.json"),
-        ("chat.jsonl web_dev.jsonl", "dev.jsonl math_test.jsonl"),
-        ("chat.jsonl my_train.jsonl web_dev.jsonl", ""),
+        ("chat.jsonl", "dev.jsonl holdout.jsonl math_test.jsonl web_dev.jsonl"),
+        ("chat.jsonl my_train.jsonl", "Held-Out.jsonl heldout/a.jsonl valset.jsonl web_dev.jsonl"),
+        ("devices.jsonl my_train/a.jsonl", "test.jsonl"),
+        ("heldout.jsonl", ""),
         ("train.jsonl", "all.jsonl test.jsonl"),
         ("Train.jsonl", "Test.jsonl"),
         ("a_train.jsonl", "a_dev.jsonl raw.jsonl"),
@@ -79,6 +81,20 @@ def test_splits_have_the_rows_and_the_order_that_datasets_gives(names, splits, f
         source, _ = find_sources(DataSection(path=str(folder), split=split))
         assert not isinstance(source, DatasetSource)
         assert texts(source) == texts(DatasetSource(str(folder), None, split))
+
+
+@pytest.mark.parametrize(
+    ("names", "added"),
+    [
+        ("sft_train.jsonl raw.jsonl x/more.jsonl heldout.jsonl stats.json", ["raw.jsonl, x/more.jsonl"]),
+        ("chat.jsonl raw.jsonl", []),
+        ("train.jsonl raw.jsonl", []),
+    ],
+)
+def test_files_that_join_a_training_file_are_named(names, added, folder, capsys):
+    fill(folder, names)
+    texts(find_sources(DataSection(path=str(folder)))[0])
+    assert re.findall(r"'train' in their names, (.*)\. To", capsys.readouterr().out) == added
 
 
 def test_each_file_gives_what_it_gives_alone(folder, tmp_path, tokenizer):
@@ -119,6 +135,7 @@ def test_a_data_card_decides_the_splits(folder):
     ("names", "path", "keys", "message"),
     [
         ("test.jsonl", "", {}, r"split 'train' \(it has test: test.jsonl\)"),
+        ("test.jsonl heldout.jsonl", "", {}, "is of the split 'train'"),
         ("make.py", "", {}, "has no JSONL"),
         ("stats.json", "", {}, "stats.json, line 1: no field holds"),
         ("a.jsonl", "", {"split": "train[x]"}, "Cannot slice"),
