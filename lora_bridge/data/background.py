@@ -11,14 +11,20 @@ from lora_bridge.data.messages import ROLES, Conversation, as_conversation, hold
 from lora_bridge.data.rows import RowError
 
 
-def add_context(conversation: Conversation, values: dict[str, Any], roles: ColumnRoles) -> None:
-    """Appends each context column to the prompt, or to a conversation's first question, after a blank line."""
+def add_context(conversation: Conversation, values: dict[str, Any], roles: ColumnRoles, *, has_reward: bool) -> None:
+    """Appends each context column to the prompt, or to a conversation's first question, after a blank line.
+
+    If the task has a reward, objects are left to it, since they may hold tests or the answer.
+    """
     for column in roles.context:
         value = values.get(column)
-        if not is_filled(value) or (column == "input" and isinstance(value, dict)):  # Such an input is for a reward.
+        if not is_filled(value) or (isinstance(value, dict) and (has_reward or column == "input")):
             continue
         if not isinstance(value, str) and holds_messages(value):
             _add_earlier_turns(conversation, values, column, as_conversation(value, column))
+            continue
+        has_object = any(isinstance(passage, dict) for passage in _passages(value))
+        if has_object and has_reward:
             continue
         text = _context_text(value, column)
         messages = conversation.messages
@@ -29,12 +35,17 @@ def add_context(conversation: Conversation, values: dict[str, Any], roles: Colum
         target = messages[-1] if roles.prompt else next((m for m in messages if m["role"] == "user"), None)
         if target is not None:
             target["content"] = "\n\n".join(filter(None, [target["content"], _context_text(values[column], column)]))
+            if has_object:
+                conversation.guesses.append(f"have an object in {column!r} that is added to the prompt as JSON")
+
+
+def _passages(context: Any) -> list[Any]:
+    return context if isinstance(context, list) and not holds_parts(context) else [context]
 
 
 def _context_text(value: Any, column: str) -> str:
     """Returns a context as text: a list's passages with blank lines between them, and an object as JSON."""
-    passages = value if isinstance(value, list) and not holds_parts(value) else [value]
-    return "\n\n".join(as_text_or_json(passage, column) for passage in passages if is_filled(passage))
+    return "\n\n".join(as_text_or_json(passage, column) for passage in _passages(value) if is_filled(passage))
 
 
 def add_history(conversation: Conversation, values: dict[str, Any], roles: ColumnRoles) -> None:
@@ -42,12 +53,15 @@ def add_history(conversation: Conversation, values: dict[str, Any], roles: Colum
     if not is_filled(values.get("history")) or "history" in (roles.messages, roles.prompt, roles.completion):
         return
     try:
-        messages = _history_messages(as_structure(values.get("history"), "history") or [])
+        history = as_structure(values.get("history"), "history") or []
+        messages = _history_messages(history)
         earlier = as_conversation(messages, "history") if messages else Conversation([], [])
     except RowError:
         if roles.prompt == "instruction":
             raise
         return  # Outside Alpaca's format the column may be about something else, such as a patient.
+    if messages and isinstance(history, list) and isinstance(history[0], str):
+        earlier.guesses.append("have a list of texts in 'history' that is read as turns of the user and the assistant")
     _add_earlier_turns(conversation, values, "history", earlier)
 
 

@@ -11,6 +11,7 @@ from lora_bridge.recipe.schema import ColumnsSection
 
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "problem", "query")
+PROMPT_COLUMNS = (*_MESSAGES, *_PROMPTS)
 _COMPLETIONS = ("completion", "output", "response", "answer", "solution")
 # In order of preference: a data set with a short answer and a worked solution is graded on the answer.
 LABELS = ("label", "reward_model", "ground_truth", "final_answer", "answer", "solution", *_COMPLETIONS[:3])

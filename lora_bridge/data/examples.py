@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lora_bridge.data.background import add_context, add_history
 from lora_bridge.data.cells import as_flag, as_structure, as_text, is_filled
-from lora_bridge.data.columns import LABELS, ColumnRoles, cell, usual_completion
+from lora_bridge.data.columns import LABELS, PROMPT_COLUMNS, ColumnRoles, cell, usual_completion
 from lora_bridge.data.messages import INSTRUCTION_ROLES, Conversation, as_conversation, holds_messages, spells_messages
 from lora_bridge.data.refusals import refuse_unlearnable
 from lora_bridge.data.rows import RowError
@@ -59,7 +59,9 @@ def _template_variables(values: dict[str, Any]) -> dict[str, Any]:
     return variables
 
 
-def _build_conversation(values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Conversation:
+def _build_conversation(
+    values: dict[str, Any], roles: ColumnRoles, section: DataSection, *, has_reward: bool
+) -> Conversation:
     """Assembles a row's messages, or its prompt and completion, with all that goes with them."""
     if roles.prompt:
         conversation = _column_as_turns(values, roles.prompt, "user")
@@ -67,7 +69,7 @@ def _build_conversation(values: dict[str, Any], roles: ColumnRoles, section: Dat
     else:
         assert roles.messages
         conversation = as_conversation(cell(values, roles.messages), roles.messages)
-    add_context(conversation, values, roles)
+    add_context(conversation, values, roles, has_reward=has_reward)
     if roles.prompt and len(conversation.messages) == 1 and not conversation.messages[0]["content"].strip():
         raise RowError(f"field {roles.prompt!r} is empty. Fill it, or remove the row.")
     add_history(conversation, values, roles)
@@ -81,10 +83,10 @@ def _build_conversation(values: dict[str, Any], roles: ColumnRoles, section: Dat
 
 def parse_sft_example(values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Conversation | str:
     """Returns the conversation or the plain text that a row gives to train on."""
+    refuse_unlearnable(values, roles, section.columns)
     if roles.text:
         return as_text(cell(values, roles.text), roles.text)
-    refuse_unlearnable(values, roles, section.columns)
-    conversation = _build_conversation(values, roles, section)
+    conversation = _build_conversation(values, roles, section, has_reward=False)
     if roles.messages:
         _add_answer(conversation, values, roles)
     return conversation
@@ -116,9 +118,27 @@ def _as_label(value: Any, field: str) -> str | None:
     return (final.group(1) if final else text) or None
 
 
+def _check_label_not_lost(
+    conversation: Conversation, values: dict[str, Any], roles: ColumnRoles, label: str | None
+) -> None:
+    """Raises if a column that would be preferred as the label is empty, so that no other answer passes for it.
+
+    In a table of mixed shapes, which shows in an empty prompt column, the empty label may belong to another shape.
+    Such a row is only counted, unless it would go without a label or be graded on its worked solution.
+    """
+    empty = [name for name in values if not is_filled(values.get(name))]
+    preferred = LABELS[: LABELS.index(roles.label)] if roles.label else LABELS
+    if lost := next((name for name in preferred if name in empty), None):
+        is_mixed = any(name in PROMPT_COLUMNS for name in empty)
+        if not is_mixed or label is None or roles.label == "solution":
+            raise RowError(f"field {lost!r} is empty. Give the label, or remove the row.")
+        source = roles.label or roles.messages or roles.prompt
+        conversation.guesses.append(f"take their label from {source!r} since {lost!r} is empty")
+
+
 def parse_question(values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Question:
     """Returns a row's prompt and label. A closing assistant message is removed, and is the label if no column is."""
-    conversation = _build_conversation(values, roles, section)
+    conversation = _build_conversation(values, roles, section, has_reward=True)
     answer = None
     if conversation.messages[-1]["role"] == "assistant":
         conversation.trained.pop()
@@ -134,11 +154,8 @@ def parse_question(values: dict[str, Any], roles: ColumnRoles, section: DataSect
         label = _as_label(value, roles.label)
         if label is None and roles.label != "reward_model":  # verl leaves it out where a model gives the reward.
             raise RowError(f"field {roles.label!r} is empty. Give the label, or remove the row.")
-    # A row that has lost its label must not pass for one that has none, or be graded on its worked solution.
-    if label is None or (roles.label == "solution" and not (section.columns.label or section.columns.completion)):
-        preferred = LABELS[: LABELS.index(roles.label)] if roles.label in LABELS else LABELS
-        if empty := next((name for name in preferred if name in values and not is_filled(values.get(name))), None):
-            raise RowError(f"field {empty!r} is empty. Give the label, or remove the row.")
+    if not (section.columns.label or section.columns.completion):
+        _check_label_not_lost(conversation, values, roles, label)
     drops_answer = answer is not None and (answer_label not in (None, label) or len(answer) > 2)
     fields = {name: value for name, value in values.items() if name not in (roles.messages, roles.prompt)}
     return Question(conversation, label, {**fields, "prompt": asked[-1]}, drops_answer)

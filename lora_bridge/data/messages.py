@@ -30,6 +30,8 @@ _SPELT_MESSAGES = re.compile(
     rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE | re.DOTALL
 )
 _PYTHON_MESSAGES = re.compile(r"\s*\[\s*\{\s*'(role|content|from|value|name)'\s*:", re.IGNORECASE)
+_PYTHON_CONTENT_KEY = re.compile(r"'(content|value|tool_calls|function_call)'\s*:", re.IGNORECASE)
+_NUMBER = re.compile(r"-?\d*\.?\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 
 @dataclass
@@ -41,12 +43,14 @@ class Conversation:
     tools: list[Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # for the template, over `data.template_args`
     unused_keys: list[str] = field(default_factory=list)  # of the row's messages, that no template gets to see
+    guesses: list[str] = field(default_factory=list)  # made in reading the row; each completes "3 rows ..."
 
     def insert(self, index: int, other: "Conversation", *, trained: bool = True) -> None:
         """Inserts the messages of `other` before `index`. They keep their loss flags only if `trained` is set."""
         self.messages[index:index] = other.messages
         self.trained[index:index] = other.trained if trained else [False] * len(other.trained)
         self.unused_keys += other.unused_keys
+        self.guesses += other.guesses
 
     def num_instructions(self) -> int:
         """Returns the number of system and developer messages with which the conversation starts."""
@@ -57,7 +61,8 @@ class Conversation:
 def holds_messages(value: Any) -> bool:
     """Tells whether a cell is meant as messages, and not as the text of one."""
     if isinstance(value, str):
-        return bool(_JSON_MESSAGES.match(value) or (_PYTHON_MESSAGES.match(value) and spells_messages(value)))
+        is_python = _PYTHON_MESSAGES.match(value) and _PYTHON_CONTENT_KEY.search(value) and spells_messages(value)
+        return bool(is_python or _JSON_MESSAGES.match(value))
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and not {"role", "from"}.isdisjoint(with_plain_names(first))
 
@@ -90,7 +95,9 @@ def _take_loss_flags(message: Message, role: str, field: str, unused_keys: list[
     for key in [key for key in message if key in _LOSS_FLAGS]:
         value = message.pop(key)
         flag = as_flag(value)
-        if flag is None and is_filled(value):
+        if flag is None and key == "loss" and _NUMBER.fullmatch(str(value)):  # Some model's loss on the message.
+            unused_keys.append(key)
+        elif flag is None and is_filled(value):
             learnt = int(_LOSS_FLAGS[key])
             raise RowError(
                 f"field '{field}.{key}' is {value!r}. Use {learnt} to train on the message, or {1 - learnt}."

@@ -46,7 +46,7 @@ class PromptData:
 class _PromptRows(RowType[Question, Prompt]):
     """Reads rows as prompts with an optional label."""
 
-    cache_name = "_PromptTask"
+    cache_name = "prompts"
     always_reported = (TOO_LONG,)
     unused_columns = "columns that only a reward can read"
 

@@ -31,7 +31,7 @@ class SftData:
 class _SftRows(RowType[Conversation | str, Sample]):
     """Reads rows as conversations whose assistant turns are supervised, or as plain text that is all supervised."""
 
-    cache_name = "_SftTask"
+    cache_name = "sft"
     always_reported = (TOO_LONG, NOTHING_TO_SUPERVISE)
 
     def find_columns(self, names: tuple[str, ...], columns: ColumnsSection) -> ColumnRoles:

@@ -232,6 +232,7 @@ class Template:
                 Unused(_UNUSED_KEYS, piece.key) if is_key else f"have {piece.kind} that the template leaves out"
             )
         remarks += [Unused(_UNUSED_KEYS, key) for key in conversation.unused_keys]
+        remarks += conversation.guesses
         for name, value in conversation.variables.items():
             is_kept = _is_switch(value) or TextSearch(text).has_all(self._plain_escaper.escape(value), is_schema=True)
             if not (is_kept and mentions(self._source_text, name)):

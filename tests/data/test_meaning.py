@@ -41,12 +41,13 @@ def calling(*calls):
     return say("assistant", "", tool_calls=list(calls))
 
 
-def assert_renders(folder, template, row, messages, **arguments):
-    """The row must give what transformers renders for `messages`, with nothing to report."""
+def assert_renders(folder, template, row, messages, guess=None, **arguments):
+    """The row must give what transformers renders for `messages`, with nothing to report but `guess`."""
     tokenizer = tokenizer_for(trl_template(template).replace('strftime_now("%Y-%m-%d")', '"today"'))
     data = load_rows(folder, [row], tokenizer)
     assert tokenizer.decode(data[0].token_ids) == tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
-    assert data.summary() == f"1 {CLEAN}"
+    counted = f", 1 {guess} (first: {folder / 'rows.jsonl'}, line 1)" if guess else ""
+    assert data.summary() == f"1 {CLEAN}{counted}"
     return supervised_texts(data[0], tokenizer)
 
 
@@ -81,7 +82,6 @@ def test_a_flagged_turn_is_not_learnt(flag, tmp_path):
 
 HISTORIES = [
     [["h", "i"]],
-    ["h", "i"],
     chat("h", "i"),
     [{"user": "h", "bot": "i"}],
     [{"response": "i", "query": "h"}],
@@ -103,13 +103,42 @@ def test_history(row, history, tmp_path):
         ({"instruction": "q", "input": "", "context": "C", "output": "b"}, ["q\n\nC"]),
         ({"instruction": "q", "input": "I", "context": "C", "output": "b"}, ["q\n\nI\n\nC"]),
         ({"question": "q", "context": ["C", "D"], "answer": "b"}, ["q\n\nC\n\nD"]),
-        ({"question": "q", "context": {"title": "é"}, "answer": "b"}, ['q\n\n{"title": "é"}']),
         ({"question": "q", "context": chat("h", "i"), "answer": "b"}, ["h", "i", "q"]),
         ({"messages": chat("q", "b"), "context": "C"}, ["q\n\nC"]),
     ],
 )
 def test_context(row, texts, tmp_path):
     assert_renders(tmp_path, "qwen2_5", row, chat(*texts, "b"))
+
+
+@pytest.mark.parametrize(
+    ("more", "texts", "guess"),
+    [
+        (
+            {"context": {"title": "é"}},
+            ['q\n\n{"title": "é"}'],
+            "an object in 'context' that is added to the prompt as JSON",
+        ),
+        ({"context": [{"a": 1}]}, ['q\n\n{"a": 1}'], "an object in 'context' that is added to the prompt as JSON"),
+        (
+            {"history": ["h", "i"]},
+            "hiq",
+            "a list of texts in 'history' that is read as turns of the user and the assistant",
+        ),
+    ],
+)
+def test_a_guess_at_the_background_is_counted(more, texts, guess, tmp_path):
+    assert_renders(tmp_path, "qwen2_5", {"question": "q", "answer": "b", **more}, chat(*texts, "b"), f"have {guess}")
+
+
+@pytest.mark.parametrize("context", [{"tests": ["f() == 1"], "gold": 1}, [{"gold": 1}]], ids=["object", "objects"])
+@pytest.mark.parametrize("row", [{"prompt": "q"}, {"messages": chat("q")}], ids=["prompt", "chat"])
+def test_an_object_in_the_context_is_left_to_the_reward(row, context, tmp_path, tokenizer):
+    path = write_rows(tmp_path / "rows.jsonl", [row | {"context": context}])
+    data = load_prompt_data(DataSection(path=path), tokenizer).train
+    assert tokenizer.decode(data[0].token_ids) == "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
+    assert data[0].fields == {"prompt": "q", "context": context}
+    assert data.summary().endswith("columns that only a reward can read: 'context'")
 
 
 @pytest.mark.parametrize("key", ["arguments", "parameters", "args"])
@@ -170,8 +199,8 @@ def test_python_text_is_parsed_and_never_run(tmp_path):
     assert parse_python_text("[{'a': 1}, ..., {'a': 2}]") is None
 
 
-def test_an_answer_that_only_looks_like_messages_stays_text(tmp_path):
-    answer = "[{'from': 'Oslo', 'to': 'Rome'}]"
+@pytest.mark.parametrize("answer", ["[{'from': 'Oslo', 'to': 'Rome'}]", "[{'name': 'Ann', 'role': 'user'}]"])
+def test_an_answer_that_only_looks_like_messages_stays_text(answer, tmp_path):
     assert_renders(tmp_path, "qwen2_5", {"prompt": "q", "completion": answer}, chat("q", answer))
 
 
@@ -193,11 +222,23 @@ def test_mixed_shapes_with_empty_cells(empty, tmp_path, tokenizer):
     assert load_rows(tmp_path, padded, tokenizer).fingerprint == load_rows(tmp_path, rows, tokenizer).fingerprint
     prompts = load_prompt_data(DataSection(path=write_rows(tmp_path / "padded.jsonl", padded)), tokenizer).train
     assert [(prompt.fields["prompt"], prompt.label) for prompt in prompts] == [("q", "b"), ("r", "c"), ("s", "d")]
+    assert "1 take their label from 'completion' since 'answer' is empty" in prompts.summary()
 
 
-@pytest.mark.parametrize("more", [{}, {"solution": "Long."}])
-def test_an_empty_label_is_not_taken_for_another_shape(more, tmp_path, tokenizer):
-    path = write_rows(tmp_path / "rows.jsonl", [{"question": "q", "answer": None, **more}])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "q"},
+        {"question": "q", "solution": "Long."},
+        {"question": "q", "solution": "Long.", "messages": None},
+        {"question": "q", "response": "wrong 7"},
+        {"question": "q", "output": "wrong 7"},
+        {"messages": chat("q", "wrong 7")},
+    ],
+)
+@pytest.mark.parametrize("empty", [None, ""])
+def test_an_empty_label_is_not_taken_for_another_shape(row, empty, tmp_path, tokenizer):
+    path = write_rows(tmp_path / "rows.jsonl", [row | {"answer": empty}])
     with pytest.raises(UserError, match="line 1: field 'answer' is empty"):
         load_prompt_data(DataSection(path=path), tokenizer)
 
@@ -207,6 +248,8 @@ def test_an_empty_label_is_not_taken_for_another_shape(more, tmp_path, tokenizer
     [
         ({"messages": chat("q", "b"), "label": False}, "'label' is false.*Remove these rows"),
         ({"prompt": "q", "completion": "b", "kto_tag": "False"}, "'kto_tag' is false"),
+        ({"prompt": "q", "completion": "It is 10.", "label": 0}, "'label' is 0, which in preference data"),
+        ({"messages": chat("q", "b"), "kto_tag": 0}, "'kto_tag' is 0"),
         ({"prompt": "q", "chosen": "b", "rejected": "c"}, "data.columns.completion=chosen"),
         ({"messages": chat(*"qbr"), "chosen": "c", "rejected": "d"}, "data.columns.completion=chosen"),
         ({"messages": chat("q", "b"), "images": ["1.jpg"]}, "'images' holds images"),
@@ -217,6 +260,44 @@ def test_an_empty_label_is_not_taken_for_another_shape(more, tmp_path, tokenizer
 def test_refusals(row, message, tmp_path, tokenizer):
     with pytest.raises(UserError, match=f"rows.jsonl, line 1: .*{message}"):
         load_rows(tmp_path, [row], tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("row", "other", "columns"),
+    [
+        ({"question": "q", "answer": "b"}, {"label": False}, {"prompt": "question", "completion": "answer"}),
+        ({"prompt": "q", "output": "b"}, {"image": "python:3.11"}, {"prompt": "prompt", "completion": "output"}),
+        ({"messages": chat("q", "b")}, {"label": False}, {"messages": "messages"}),
+        ({"text": "A cat."}, {"images": ["a.png"]}, {"text": "text"}),
+    ],
+)
+def test_naming_the_columns_turns_a_refusal_into_a_report(row, other, columns, tmp_path, tokenizer):
+    overrides = " ".join(f"data.columns.{role}={name}" for role, name in columns.items())
+    with pytest.raises(UserError, match=f"set {overrides}"):
+        load_rows(tmp_path, [row | other], tokenizer)
+    named = load_rows(tmp_path, [row | other], tokenizer, columns=columns)
+    assert named.summary() == f"1 {CLEAN}; unused columns: {next(iter(other))!r}"
+    assert named.fingerprint == load_rows(tmp_path, [row], tokenizer).fingerprint
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "Dull.", "label": False},
+        {"question": "q", "answer": "b", "label": 0},
+        {"prompt": "1 - 1?", "completion": "It is 0.", "label": 0},
+        {"prompt": "q", "completion": "b", "label": 1},
+    ],
+)
+def test_a_label_that_marks_no_answer_to_avoid_is_reported(row, tmp_path, tokenizer):
+    assert load_rows(tmp_path, [row], tokenizer).summary() == f"1 {CLEAN}; unused columns: 'label'"
+
+
+@pytest.mark.parametrize("loss", [0.37, 2.5, 1e-05])
+def test_a_measured_loss_is_no_flag(loss, tmp_path, tokenizer):
+    data = load_rows(tmp_path, [{"messages": [say("user", "q"), say("assistant", "b", loss=loss)]}], tokenizer)
+    assert supervised_texts(data[0], tokenizer) == ["b<|im_end|>"]
+    assert data.summary() == f"1 {CLEAN}; unused message keys: 'loss'"
 
 
 def test_the_better_answer_of_a_preference_row_can_be_learnt(tmp_path, tokenizer):
