@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
+import lora_bridge
 from lora_bridge import UserError, distributed
 from lora_bridge.trainer.session import run_training
 from tests.support.ranks import ROOT, Ranks
@@ -96,3 +97,15 @@ def test_sigterm_to_torchrun_saves_and_one_process_continues(run, uninterrupted,
     assert [path.read_text() for path in tmp_path.glob("status-*")] == ["143", "143"]
     assert run.checkpoints() == ["step-000002", "step-000003"]
     assert_close(run.train(), uninterrupted)
+
+
+def train_after_a_refusal(run):
+    overrides = {"output_dir": run.folder, "train.steps": 2}
+    lora_bridge.train(run.recipe_file, overrides)
+    with pytest.raises(UserError, match=r"lora\.rank: was 3"):
+        lora_bridge.train(run.recipe_file, overrides | {"lora.rank": 2})
+    return len(lora_bridge.train(run.recipe_file, overrides | {"train.steps": 3}).metrics)
+
+
+def test_every_rank_of_a_sweep_sees_a_refusal_and_stays_in_step(run):
+    assert Ranks(2, timeout=90).run(train_after_a_refusal, run) == [3, 3]
