@@ -13,7 +13,7 @@ from tests.ops import decode_checks
 from tests.ops.expert_checks import ACTIVATIONS, check_activation, check_unpacking
 from tests.ops.interpreter import INTERPRETER
 
-pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")]
 DEVICES = ["cpu", pytest.param("cuda:0", marks=needs_gpu)]
 # The interpreter runs on NumPy, which has no bf16.
 DEVICES_AND_DTYPES = [

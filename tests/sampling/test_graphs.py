@@ -155,6 +155,7 @@ def check_the_tuned_path(device):
         assert sampler._policy._can_fuse
 
 
+@pytest.mark.slow
 @needs_triton
 def test_the_tuned_path_replays_in_the_interpreter():
     INTERPRETER.run(check_the_tuned_path, "cpu")

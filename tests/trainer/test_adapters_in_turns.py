@@ -153,6 +153,7 @@ def test_in_one_process(check, recipes):
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_on_two_ranks(layout, check, recipes):
     family, overrides = LAYOUTS[layout]
     if overrides["engine"] == "megatron" and not HAS_BRIDGE:
