@@ -12,7 +12,7 @@ Step = Callable[[], None]
 CUDA_GRAPHS = FastPath(
     "CUDA graphs",
     unsupported_reason=lambda device: None if device.type == "cuda" else "they need a GPU",
-    fallback="decoding is eager, and several times slower",
+    fallback="decoding is eager",
 )
 
 

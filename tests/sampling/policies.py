@@ -44,6 +44,13 @@ def tokens_of(groups):
     return [completion.token_ids.tolist() for completion in flat(groups)]
 
 
+def assert_same(groups, expected):
+    assert tokens_of(groups) == tokens_of(expected)
+    for ours, theirs in zip(flat(groups), flat(expected), strict=True):
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=2e-5)
+        np.testing.assert_array_equal(ours.routes, theirs.routes)
+
+
 @torch.no_grad()
 def assert_sampled_from(oracle, requests, groups, temperature, atol=2e-5):
     """Checks the log-probabilities against the oracle's uncached forward."""

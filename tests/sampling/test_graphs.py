@@ -15,7 +15,16 @@ from lora_bridge.sampling.runner import DecodeRunner
 from tests.devices import DEVICES, needs_gpu
 from tests.engines.tiny_engines import adapted
 from tests.ops.interpreter import INTERPRETER
-from tests.sampling.policies import as_samples, assert_sampled_from, flat, packed, requests_of, sampler_of, tokens_of
+from tests.sampling.policies import (
+    as_samples,
+    assert_same,
+    assert_sampled_from,
+    flat,
+    packed,
+    requests_of,
+    sampler_of,
+    tokens_of,
+)
 from tests.sampling.recording import record, record_in_place_of_graphs
 from tests.tiny_models import VOCABULARY, plain_logprobs, randomise_b, tiny_model
 
@@ -49,13 +58,6 @@ def sample_with_an_update(sampler, model, requests, decoding, update_after):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DecodeRunner, "decode", decode_then_update)
         return sampler.sample(requests, decoding)
-
-
-def assert_same(groups, expected):
-    assert tokens_of(groups) == tokens_of(expected)
-    for ours, theirs in zip(flat(groups), flat(expected), strict=True):
-        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=2e-5)
-        np.testing.assert_array_equal(ours.routes, theirs.routes)
 
 
 @pytest.mark.filterwarnings("error:The fast path")

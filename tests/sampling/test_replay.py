@@ -12,7 +12,7 @@ from lora_bridge.engines.protocol import EngineSettings
 from lora_bridge.models import routing
 from lora_bridge.models.huggingface.routing import find_routers
 from lora_bridge.sampling.protocol import Decoding
-from tests.engines.tiny_engines import adapted, tiny_engine
+from tests.engines.tiny_engines import adapted, joined, tiny_engine
 from tests.sampling.policies import STOP_TOKENS, as_samples, packed, requests_of
 from tests.tiny_models import MOE_FAMILIES, plain_logprobs, relative_error, tiny_model
 
@@ -29,10 +29,6 @@ def perturb_routers(model):
     generator = torch.Generator().manual_seed(0)
     for router, _ in find_routers(model):
         router.weight.data += 0.05 * torch.randn(router.weight.shape, generator=generator)
-
-
-def joined(scores):
-    return torch.cat([score.logprobs for score in scores])
 
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)

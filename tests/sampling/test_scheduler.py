@@ -14,7 +14,7 @@ from lora_bridge.sampling.protocol import Decoding, Request
 from lora_bridge.sampling.runner import DecodeRunner
 from lora_bridge.sampling.scheduler import Scheduler, Sequence
 from tests.engines.tiny_engines import adapted
-from tests.sampling.policies import assert_sampled_from, flat, requests_of, sampler_of, tokens_of
+from tests.sampling.policies import assert_same, assert_sampled_from, flat, requests_of, sampler_of
 from tests.tiny_models import VOCABULARY, tiny_model
 
 DECODING = Decoding(50, frozenset(range(0, VOCABULARY, 30)), record_routes=True)
@@ -42,13 +42,6 @@ def batches(monkeypatch):
         DecodeRunner, "decode", lambda self, batch: seen.append([s.seed for s in batch]) or decode(self, batch)
     )
     return seen
-
-
-def assert_same(groups, expected):
-    assert tokens_of(groups) == tokens_of(expected)
-    for ours, theirs in zip(flat(groups), flat(expected), strict=True):
-        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=2e-5)
-        np.testing.assert_array_equal(ours.routes, theirs.routes)
 
 
 @pytest.mark.parametrize("num_steps", [1, 7])

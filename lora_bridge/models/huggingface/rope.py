@@ -27,17 +27,11 @@ class RopeByLength:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules: list[nn.Module] = []
-        self._is_dynamic = False
-        thresholds = []
-        for module in model.modules():
-            for kind, threshold in _length_rules(module):
-                self._is_dynamic |= kind != "longrope"
-                thresholds.append(threshold)
-                if module not in self._modules:
-                    self._modules.append(module)
-        self.threshold: int | None = min(thresholds, default=None)
-        self._has_one_step = not self._is_dynamic and len(set(thresholds)) == 1
+        rules = {module: own for module in model.modules() if (own := list(_length_rules(module)))}
+        self._modules = list(rules)
+        distinct = {rule for own in rules.values() for rule in own}
+        self.threshold: int | None = min((threshold for _, threshold in distinct), default=None)
+        self._has_one_step = distinct == {("longrope", self.threshold)}
 
     def effective_length(self, length: int) -> int:
         """Returns one number for all the lengths that get the same frequencies as `length`. It is 1 for short ones."""
