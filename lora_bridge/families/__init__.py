@@ -18,12 +18,13 @@ __all__ = ["Family", "all_families", "family_named", "family_of", "family_of_meg
 
 @cache
 def all_families() -> Mapping[str, Family]:
-    """Returns every record by its `model_type`, in alphabetical order."""
+    """Returns every record by its `model_type` and by each of its aliases, in alphabetical order."""
     families: dict[str, Family] = {}
     for module in iter_modules(__path__, f"{__name__}."):
         for value in vars(import_module(module.name)).values():
-            if isinstance(value, Family) and families.setdefault(value.model_type, value) is not value:
-                raise RuntimeError(f"{module.name} defines a second record for {value.model_type}.")
+            for name in (value.model_type, *value.aliases) if isinstance(value, Family) else ():
+                if families.setdefault(name, value) is not value:
+                    raise RuntimeError(f"{module.name} defines a second record for {name}.")
     return MappingProxyType(dict(sorted(families.items())))
 
 

@@ -47,6 +47,8 @@ class Family:
     """Everything that the package knows about one `model_type`. docs/families.md says how to add a record."""
 
     model_type: str
+    # Further model types that get this record, such as that of a multimodal model's language model alone.
+    aliases: tuple[str, ...] = ()
 
     # --- The transformers config. Of several keys, the first that the config has is used.
     expert_count_keys: tuple[str, ...] = ("num_local_experts", "num_experts", "n_routed_experts")

@@ -1,0 +1,5 @@
+"""Kimi K2.5: the language model of DeepSeek-V3 beside a vision tower."""
+
+from lora_bridge.families.family import Family
+
+KIMI_K25 = Family(model_type="kimi_k25")
