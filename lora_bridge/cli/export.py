@@ -37,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         revision=base.source.revision,
         chat_template=adapter.chat_template,
         overwrite=False,
+        training=adapter.training,
     )
     consumer = consumer_for(arguments.format)
     has_template = adapter.chat_template is not None

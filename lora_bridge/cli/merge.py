@@ -29,6 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
         as_float32=arguments.float32,
         base_model=base.source.path,
         chat_template=adapter.chat_template,
+        training=adapter.training,
         on_shard=lambda name: show(f"  {name}"),
     )
     show(f"Merged {len(weights)} projections into {out}.")

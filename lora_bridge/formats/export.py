@@ -32,15 +32,16 @@ def export_adapter(
     revision: str | None = None,
     chat_template: str | None = None,
     overwrite: bool = True,
+    training: dict[str, Any] | None = None,
 ) -> None:
     """Writes the adapter, as `format`'s consumer reads it, and a model card. `config` is the base model's.
 
     `chat_template` is the text of the template that it was trained with, if that is not the base model's.
-    Without `overwrite`, the folder must be new or empty.
+    Without `overwrite`, the folder must be new or empty. `training` is the record of how it was trained.
     """
     consumer = consumer_for(format)
     adapter = _convert(weights, consumer, config, ExportOptions(base_model=base_model))
-    adapter = replace(adapter, chat_template=chat_template)
+    adapter = replace(adapter, chat_template=chat_template).with_training(training)
     if revision is not None:
         adapter.config["revision"] = revision
     with staged_adapter(Path(folder).expanduser(), vacant=not overwrite) as staging:

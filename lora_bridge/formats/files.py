@@ -7,7 +7,7 @@ import pickle
 import re
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,15 @@ class StoredAdapter:
     config: dict[str, Any]
     metadata: dict[str, Any] | None = None
     chat_template: str | None = None
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """How it was trained, as recipe values by dotted key. It is empty if the writer kept no record."""
+        record = (self.metadata or {}).get("training")
+        return record if isinstance(record, dict) else {}
+
+    def with_training(self, record: dict[str, Any] | None) -> "StoredAdapter":
+        return replace(self, metadata={**(self.metadata or {}), "training": record}) if record else self
 
 
 def write_files(adapter: StoredAdapter, folder: Path, card: str | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.formats.base_checkpoint import BaseCheckpoint
@@ -46,11 +47,13 @@ def replace_template(folder: Path, template: str) -> None:
             write_json(config | {"chat_template": template}, path)
 
 
-def replace_card(folder: Path, weights: AdapterWeights, base_model: str | None, *, has_template: bool) -> None:
+def replace_card(
+    folder: Path, weights: AdapterWeights, base_model: str | None, training: dict[str, Any], *, has_template: bool
+) -> None:
     """Writes the merged model's card. The base's is kept under another name, since it may hold the licence."""
     for path in list(folder.iterdir()):
         if path.name.lower() == CARD_FILE.lower():
             path.replace(folder / BASE_CARD_FILE)
     has_base_card = (folder / BASE_CARD_FILE).exists()
-    card = merged_card(weights, base_model, has_base_card=has_base_card, has_template=has_template)
+    card = merged_card(weights, base_model, training, has_base_card=has_base_card, has_template=has_template)
     (folder / CARD_FILE).write_text(card, encoding="utf-8")

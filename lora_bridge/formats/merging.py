@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -28,11 +29,12 @@ def merge_adapter(
     as_float32: bool = False,
     base_model: str | None = None,
     chat_template: str | None = None,
+    training: dict[str, Any] | None = None,
     on_shard: Callable[[str], None] = lambda name: None,
 ) -> MergeErrorStats:
     """Writes the checkpoint in `base`, with `weights` added, to the new `folder`, and returns the rounding error.
 
-    `base_model` is the name for the model card. `chat_template` replaces the base's.
+    `base_model` and the `training` record are for the model card. `chat_template` replaces the base's.
     """
     require_vacant(folder)
     checkpoint = BaseCheckpoint(base)
@@ -70,7 +72,7 @@ def merge_adapter(
         copy_base_files(checkpoint, staging, as_float32=as_float32)
         if chat_template is not None:
             replace_template(staging, chat_template)
-        replace_card(staging, weights, base_model, has_template=chat_template is not None)
+        replace_card(staging, weights, base_model, training or {}, has_template=chat_template is not None)
     return stats
 
 

@@ -124,12 +124,12 @@ def publish_adapter(folder: Path, checkpoint: Path, step: int) -> None:
 
     An earlier adapter stays until the copy is whole.
     """
-    from lora_bridge.formats.files import CONFIG_FILE, TEMPLATE_FILE, WEIGHTS_FILE  # This imports torch.
+    from lora_bridge.formats.files import CARD_FILE, CONFIG_FILE, TEMPLATE_FILE, WEIGHTS_FILE  # This imports torch.
     from lora_bridge.formats.replacing import staged_adapter
 
-    template = [TEMPLATE_FILE] if (checkpoint / TEMPLATE_FILE).exists() else []
+    optional = [name for name in (TEMPLATE_FILE, CARD_FILE) if (checkpoint / name).exists()]
     with staged_adapter(folder / ADAPTER_FOLDER) as staging:
-        for name in (CONFIG_FILE, WEIGHTS_FILE, *template):
+        for name in (CONFIG_FILE, WEIGHTS_FILE, *optional):
             shutil.copyfile(checkpoint / name, staging / name)
         (staging / _FINISHED_FILE).write_text(json.dumps({"format_version": 1, "step": step}) + "\n")
 

@@ -14,14 +14,17 @@ from lora_bridge.distributed import Coordinator
 from lora_bridge.engines.base import Engine
 from lora_bridge.engines.protocol import OptimizerState
 from lora_bridge.errors import UserError
-from lora_bridge.formats.files import WEIGHTS_FILE
-from lora_bridge.formats.peft import write_peft
+from lora_bridge.formats.files import WEIGHTS_FILE, write_files
+from lora_bridge.formats.model_cards import trained_card
+from lora_bridge.formats.peft import peft_adapter
 from lora_bridge.formats.reading import read_adapter
+from lora_bridge.formats.replacing import staged_adapter
 from lora_bridge.formats.staging import staged_folder
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.run_dir.folder import sync_logs, writing_to
 from lora_bridge.run_dir.history import Checkpoint, checkpoint_folder, keep_newest
 from lora_bridge.run_dir.manifest import Manifest, RunIdentity, write_manifest
+from lora_bridge.run_dir.training_record import training_record
 from lora_bridge.spec import is_moe
 
 _FIRST_MOMENTS_FILE = "first_moments.safetensors"
@@ -29,12 +32,20 @@ _SECOND_MOMENTS_FILE = "second_moments.safetensors"
 
 
 def write_adapter(
-    weights: AdapterWeights, folder: Path, recipe: Recipe, engine: Engine, chat_template: str | None
+    weights: AdapterWeights,
+    folder: Path,
+    recipe: Recipe,
+    engine: Engine,
+    chat_template: str | None,
+    step: int | None = None,
 ) -> None:
-    """Writes one of the engine's adapters as a PEFT folder that names the recipe's base model."""
-    model = recipe.model
-    moe_model = is_moe(engine.projections)
-    write_peft(weights, folder, model.path, moe_model=moe_model, revision=model.revision, chat_template=chat_template)
+    """Writes one of the engine's adapters as a PEFT folder with a card. `step` is None outside a recipe's run."""
+    adapter = peft_adapter(weights, recipe.model.path, moe_model=is_moe(engine.projections))
+    adapter = replace(adapter, chat_template=chat_template).with_training(training_record(recipe, step))
+    if recipe.model.revision is not None:
+        adapter.config["revision"] = recipe.model.revision
+    with staged_adapter(folder) as staging:
+        write_files(adapter, staging, trained_card(weights, adapter))
 
 
 def is_finite(weights: AdapterWeights) -> bool:
@@ -95,7 +106,7 @@ class Checkpointer:
         with writing_to(output_dir):
             sync_logs(output_dir)  # A checkpoint must not outlive the lines of the steps that it covers.
             with staged_folder(checkpoint_folder(output_dir, manifest.step)) as staging:
-                write_adapter(weights, staging, self.recipe, self.engine, self.chat_template)
+                write_adapter(weights, staging, self.recipe, self.engine, self.chat_template, manifest.step)
                 for name, values in other_files.items():
                     save_file({key: tensor.contiguous() for key, tensor in _tensors(values)}, staging / name)
                 write_manifest(staging, manifest)

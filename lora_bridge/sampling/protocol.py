@@ -1,6 +1,6 @@
 """The requests that a sampler takes and the completions that it returns, in this process or on a server."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +11,14 @@ from lora_bridge.data.sample import Sample
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """A prompt that gets one completion for each seed."""
+    """A prompt that gets one completion for each seed.
+
+    A sampler in this process calls `on_tokens` with all of a completion's tokens so far, as that completion grows.
+    """
 
     token_ids: NDArray[np.integer]
     seeds: Sequence[int]
+    on_tokens: Callable[[Sequence[int]], None] | None = None
 
 
 @dataclass(frozen=True)

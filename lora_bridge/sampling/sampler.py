@@ -101,9 +101,12 @@ class _RolloutProgress:
     def __init__(self, sequences: list[Sequence]) -> None:
         self._sequences = sequences
         self._lines = WorkProgress("Sampling", len(sequences), "answers")
+        self._streams = [(on_tokens, each) for each in sequences if (on_tokens := each.request.on_tokens)]
 
     def update(self) -> None:
-        if not self._lines.is_due:
+        for on_tokens, sequence in self._streams:
+            on_tokens(sequence.token_ids)
+        if self._streams or not self._lines.is_due:  # A line of progress would break into the streamed text.
             return
         num_finished = sum(sequence.is_finished for sequence in self._sequences)
         tokens = sum(len(sequence.token_ids) for sequence in self._sequences)
