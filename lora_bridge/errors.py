@@ -1,4 +1,4 @@
-"""The error for mistakes that the user can fix."""
+"""The error for mistakes that the user can fix, and the one with which a signal ends a wait."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -12,6 +12,14 @@ class UserError(ValueError):
     def __str__(self) -> str:
         # The message may quote a row or a server, and in a user's own program it is Python that prints it.
         return printable(super().__str__())
+
+
+class Interrupted(Exception):
+    """A signal asked the run to stop while it was waiting for something outside it. Every rank raises it."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

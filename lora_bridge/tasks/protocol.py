@@ -92,6 +92,12 @@ class Task(ABC):
     def evaluate(self) -> dict[str, float]:
         """Returns held-out metrics, with names that start with `eval_`. Without held-out data there are none."""
 
+    def interrupt_on(self, stop_signal: Callable[[], int]) -> None:  # noqa: B027 (optional)
+        """Takes a function that returns the number of a signal that has asked the run to stop, or 0.
+
+        A step or an evaluation that is waiting for a server may then raise Interrupted, before any update.
+        """
+
     def shorten_rows(self, max_length: int) -> None:  # noqa: B027 (optional)
         """Cuts the training rows to `max_length` for a rehearsal.
 

@@ -10,7 +10,7 @@ import numpy as np
 from lora_bridge.console import StepProgress, log
 from lora_bridge.distributed import Coordinator
 from lora_bridge.engines.base import Engine
-from lora_bridge.errors import UserError
+from lora_bridge.errors import Interrupted, UserError
 from lora_bridge.recipe.schema import Recipe, TrainSection
 from lora_bridge.run_dir.metrics import MetricsLog
 from lora_bridge.run_dir.state import Checkpointer
@@ -69,8 +69,12 @@ class TrainingLoop:
                 StopRequest(announce=self.ranks.world.is_first) as stop,
                 StepProgress(first_step, settings.steps) as progress,
             ):
+                self.task.interrupt_on(lambda: stop.signal_number)
                 for step in range(first_step, settings.steps + 1):
-                    metrics = self._train(step)
+                    try:
+                        metrics = self._train(step)
+                    except Interrupted as interruption:
+                        return self._stop(interruption.signal_number)
                     with suppress(OSError):  # Ctrl-C also ends a `tee` that we print to, and the save is still to come.
                         progress.update(metrics)
                     if warning := self.stalls.warning_after(step, metrics):
@@ -108,8 +112,11 @@ class TrainingLoop:
         is_due = is_last or (settings.eval_every and step % settings.eval_every == 0)
         # A launcher allows little time between its signal and its kill, so saving comes before evaluating.
         evaluates = is_due and not has_failed and (is_last or not self.ranks.largest(stop.signal_number))
-        with self._saving_on_user_error(unlogged=metrics):
-            metrics |= self._evaluate(f"after step {step}") if evaluates else {}
+        try:
+            with self._saving_on_user_error(unlogged=metrics):
+                metrics |= self._evaluate(f"after step {step}") if evaluates else {}
+        except Interrupted:
+            _log_if_possible(f"The evaluation after step {step} is left out, so that the run can save now.")
         self.ranks.on_first(lambda: self.log.write(metrics))
 
         if has_failed:
@@ -122,10 +129,14 @@ class TrainingLoop:
         signal_number = 0 if is_last else self.ranks.largest(stop.signal_number)
         if is_last:
             self.checkpoints.save(step, self.last_good_step)
-        elif signal_number or step % settings.save_every == 0:
+        elif step % settings.save_every == 0:
             self._save_progress()
-        if signal_number:
-            _log_if_possible(f"Stopped. {self._describe_newest()} The same command continues the run.")
+        return self._stop(signal_number) if signal_number else 0
+
+    def _stop(self, signal_number: int) -> int:
+        """Saves the last whole step, and returns the signal."""
+        self._save_progress()
+        _log_if_possible(f"Stopped. {self._describe_newest()} The same command continues the run.")
         return signal_number
 
     def _save_progress(self) -> None:

@@ -1,4 +1,4 @@
-"""Turns a signal into a request to stop once the step under way is whole."""
+"""Turns a signal into a request to stop once the step under way is whole, or is only waiting for a server."""
 
 import os
 import signal
@@ -9,10 +9,10 @@ from types import FrameType
 
 # One Ctrl-C can arrive twice: from the terminal, and from a launcher that passes it on.
 _ECHO_SECONDS = 1.0
-_STOPPING = b"\nStopping after this step, with a checkpoint.\n"
+_STOPPING = b"\nStopping at the first safe moment, with a checkpoint.\n"
 _STOPPING_UNDER_TORCHRUN = (
-    b"\nStopping after this step, with a checkpoint unless torchrun kills its workers first. It waits 30 s by default: "
-    b"for longer steps, start it with --shutdown-timeout SECONDS.\n"
+    b"\nStopping at the first safe moment, with a checkpoint unless torchrun kills its workers first. It waits 30 s by "
+    b"default: for longer steps, start it with --shutdown-timeout SECONDS.\n"
 )
 
 
