@@ -1,7 +1,7 @@
 """Replaces the few functions of Megatron and TE that rewriting their source cannot make work on the CPU.
 
 Each table maps a module's name to the function that patches it once it has loaded. `FOR_THE_KERNELS` is what running
-without TE's compiled code needs on any device.
+without TE's and FLA's kernels needs on any device.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from lora_bridge.cpu_runtime import attention, device
+from lora_bridge.cpu_runtime import attention, delta_net, device
 
 
 def _skip_shared_library(module: Any) -> None:
@@ -80,6 +80,14 @@ def _replace_attention(module: Any) -> None:
     module.DotProductAttention.forward = attention.forward_like(module.DotProductAttention.forward)
 
 
+def _replace_linear_attention(module: Any) -> None:
+    """Gives Gated DeltaNet our versions of FLA's kernels. No `fla` module is made, since transformers would use it."""
+    module.causal_conv1d = delta_net.causal_conv1d
+    module.chunk_gated_delta_rule = delta_net.chunk_gated_delta_rule
+    module.l2norm = delta_net.l2norm
+    module.HAVE_FLA = True
+
+
 FOR_THE_CPU: dict[str, Callable[[Any], None]] = {
     "megatron.core.parallel_state": _reuse_groups,
     "megatron.core.tensor_parallel.random": _use_device_generator,
@@ -87,6 +95,7 @@ FOR_THE_CPU: dict[str, Callable[[Any], None]] = {
     "transformer_engine.pytorch.distributed": _use_device_generator,
 }
 FOR_THE_KERNELS: dict[str, Callable[[Any], None]] = {
+    "megatron.core.ssm.gated_delta_net.common": _replace_linear_attention,
     "transformer_engine.common": _skip_shared_library,
     "transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention": _replace_attention,
     "transformer_engine.pytorch.cross_entropy": _give_cross_entropy_a_signature,

@@ -32,6 +32,16 @@ class ServerSupport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaNetInputs:
+    """How transformers holds Gated DeltaNet's six inputs, q, k, v, z, b and a, which Megatron fuses in one layer."""
+
+    # Each projection's last name, and the letters of the inputs that it computes, in order.
+    projections: Mapping[str, str]
+    # A projection holds all its inputs for one key head, then for the next. Otherwise it holds each input whole.
+    by_key_head: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class MiniatureSize:
     """The number of layers that a rehearsal's model must have, and the parallel sizes that must divide it."""
 
@@ -87,6 +97,9 @@ class Family:
     megatron_markers: Mapping[str, object] = field(default_factory=dict)
     # The Hugging Face name to give Megatron's `mlp.router`.
     megatron_router_name: str = "gate"
+    delta_net_inputs: DeltaNetInputs | None = None
+    # Given the language model's config, says what in it Megatron would compute otherwise than transformers does.
+    megatron_unsupported_reason: Callable[[Any], str | None] = lambda config: None
 
     # --- Sizes.
     # Config values by Hub name, so that shipped recipes are sized and rehearsed offline. Only the values that decide

@@ -37,6 +37,17 @@ MEGATRON_LINEARS = {
     "linear_proj": MegatronLinear("in", ("o_proj",)),
     "linear_fc1": MegatronLinear("out", ("gate_proj", "up_proj", "gate_up_proj")),
     "linear_fc2": MegatronLinear("in", ("down_proj",)),
+    # Multi-head latent attention. Every rank usually holds the whole of the two down projections.
+    "linear_q_proj": MegatronLinear("out", ("q_proj",)),
+    "linear_q_down_proj": MegatronLinear("out", ("q_a_proj",)),
+    "linear_q_up_proj": MegatronLinear("out", ("q_b_proj",)),
+    "linear_kv_down_proj": MegatronLinear("out", ("kv_a_proj_with_mqa",)),
+    "linear_kv_up_proj": MegatronLinear("out", ("kv_b_proj",)),
+    # Gated DeltaNet.
+    "in_proj": MegatronLinear(
+        "out", ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "in_proj_qkvz", "in_proj_ba")
+    ),
+    "out_proj": MegatronLinear("in", ("out_proj",)),
 }
 # Megatron-Bridge's CanonicalLoRA has a target name for each part of a fused layer.
 _CANONICAL_TARGETS = {
@@ -46,7 +57,12 @@ _CANONICAL_TARGETS = {
     "gate_proj": "linear_fc1_gate",
     "up_proj": "linear_fc1_up",
 }
-_MEGATRON_BLOCKS = {"self_attn": "self_attention", "block_sparse_moe": "mlp", "shared_expert": "shared_experts"}
+_MEGATRON_BLOCKS = {
+    "self_attn": "self_attention",
+    "linear_attn": "self_attention",
+    "block_sparse_moe": "mlp",
+    "shared_expert": "shared_experts",
+}
 
 
 def megatron_paths(name: str, *, is_router: bool) -> list[str]:

@@ -1,7 +1,6 @@
 """Builds a Megatron model with Megatron-Bridge, and loads its weights."""
 
 import contextlib
-import dataclasses
 import io
 import warnings
 from typing import Any
@@ -12,6 +11,7 @@ from torch import nn
 
 from lora_bridge.cpu_runtime import CPU_PROVIDER_SETTINGS, cpu_runtime_enabled
 from lora_bridge.distributed import launch_rank
+from lora_bridge.engines.megatron import language_model
 from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape
 from lora_bridge.engines.protocol import EngineSettings, ModelSource
 from lora_bridge.errors import UserError, did_you_mean
@@ -90,7 +90,7 @@ def load_chunks(source: ModelSource, settings: EngineSettings, megatron: Megatro
     options = {key: value for key, value in source.hub_options.items() if value}
     try:
         bridge = AutoBridge.from_hf_pretrained(source.path, **options)
-        provider = bridge.to_megatron_provider()
+        provider = language_model.language_provider(bridge)
     except (OSError, ValueError) as error:
         raise UserError(f"Megatron-Bridge cannot load model.path={source.path}: {error}") from None
     shape = ModelShape.from_config(bridge.hf_pretrained.config)
@@ -99,14 +99,14 @@ def load_chunks(source: ModelSource, settings: EngineSettings, megatron: Megatro
     # Bridge prints its own progress and parameter counts from several ranks.
     quiet = contextlib.redirect_stdout(io.StringIO()) if launch_rank() else contextlib.nullcontext()
     with quiet, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        chunks = provider.provide_distributed_model(wrap_with_ddp=False)
-    # Without the half-precision wrapper, which would turn the last stage's hidden states into fp32.
-    return [getattr(chunk, "module", chunk) for chunk in chunks]
+        chunks = language_model.build_chunks(bridge, provider)
+        bridge.load_hf_weights(language_model.as_bridge_names_them(bridge, chunks))
+    return chunks
 
 
 def _configure(provider: Any, fixed: dict[str, Any], megatron: MegatronSettings) -> None:
     """Sets the provider's fields: our defaults, then `fixed`, then the user's, which may not contradict `fixed`."""
-    known = {field.name for field in dataclasses.fields(provider)}
+    known = language_model.setting_names(provider)
     overridable = {"recompute_method", "recompute_num_layers", "recompute_modules"}
     for key in megatron.provider:
         if key not in known:

@@ -62,20 +62,28 @@ class ModelShape:
     expert_width: int
     has_expert_bias: bool
     has_sinks: bool
+    shared_expert_width: int = 0
+    delta_net_heads: int = 0  # the key heads of Gated DeltaNet, of which its value heads are a multiple
 
     @classmethod
     def from_config(cls, config: Any) -> "ModelShape":
         family = family_of(config)
+        config = config.get_text_config()
         experts = family.num_experts(config)
+        expert_width = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
+        has_dense_mlp = not experts or getattr(config, "first_k_dense_replace", 0)
+        num_shared_experts = getattr(config, "n_shared_experts", 0)
         return cls(
             layers=config.num_hidden_layers,
             heads=config.num_attention_heads,
             kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
-            mlp_width=0 if experts else config.intermediate_size,
+            mlp_width=config.intermediate_size if has_dense_mlp else 0,
             experts=experts,
-            expert_width=getattr(config, "moe_intermediate_size", config.intermediate_size) if experts else 0,
+            expert_width=expert_width if experts else 0,
             has_expert_bias=family.has_expert_bias,
             has_sinks=family.has_attention_sinks,
+            shared_expert_width=getattr(config, "shared_expert_intermediate_size", num_shared_experts * expert_width),
+            delta_net_heads=getattr(config, "linear_num_key_heads", 0),
         )
 
 
@@ -130,6 +138,14 @@ def _faults(s: MegatronSettings, model: ModelShape, world_size: int, old_core: b
         (
             model.has_sinks and s.cp > 1 and model.kv_heads % (s.tp * s.cp),
             f"with attention sinks, tp x cp must divide the {model.kv_heads} key-value heads",
+        ),
+        (
+            model.delta_net_heads % (s.tp * s.cp),
+            f"tp x cp must divide the {model.delta_net_heads} key heads of Gated DeltaNet, which both split",
+        ),
+        (
+            model.shared_expert_width % s.tp,
+            f"tp does not divide the shared expert's width of {model.shared_expert_width}",
         ),
         (model.mlp_width % s.tp, f"tp does not divide the MLP width of {model.mlp_width}"),
         (

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.layout import FACTORS, Factor
+from lora_bridge.models.megatron.naming import delta_net_widths
 
 _KEY_PREFIX = "lora_bridge.v1"
 
@@ -34,9 +35,19 @@ class _ShardedStateDict:
                 entries[f"{prefix}{path}.lora_{factor}"] = (
                     LocalNonpersistentObject(adapter.factor(factor))
                     if self.is_base_only
-                    else _describe(adapter, factor, self._data_parallel_rank(adapter, metadata))
+                    else _describe(
+                        adapter, factor, self._sections(path, adapter), self._data_parallel_rank(adapter, metadata)
+                    )
                 )
         return entries
+
+    def _sections(self, path: str, adapter: Adapter) -> dict[str, int]:
+        """Returns the relative sizes of B's sections, if a rank holds a slice of each and not one slice of all B."""
+        layer = adapter.layout.layer
+        if path.endswith(".self_attention.in_proj.adapter"):
+            return delta_net_widths(self.chunk.get_submodule(path.removesuffix(".in_proj.adapter")).config)
+        is_gated = layer.projections[0].leaf in ("gate_proj", "gate_up_proj") and len(layer.rows) == 2
+        return {"gate": 1, "up": 1} if is_gated else {}
 
     def _data_parallel_rank(self, adapter: Adapter, metadata: dict | None) -> int:
         from megatron.core import parallel_state
@@ -86,7 +97,7 @@ def _extensions(chunks: Sequence[nn.Module]) -> list[_ShardedStateDict]:
     return [method for method in methods if isinstance(method, _ShardedStateDict)]
 
 
-def _describe(adapter: Adapter, factor: Factor, data_parallel_rank: int) -> Any:
+def _describe(adapter: Adapter, factor: Factor, sections: dict[str, int], data_parallel_rank: int) -> Any:
     """Returns a factor's checkpoint entry. It holds the parameter itself, by which an optimizer finds the entry."""
     from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
@@ -109,28 +120,36 @@ def _describe(adapter: Adapter, factor: Factor, data_parallel_rank: int) -> Any:
         replica = replica * group.size() + group.rank()
     replica_id = (0, replica, data_parallel_rank)
 
-    if factor == "b" and layer.projections[0].leaf in ("gate_proj", "gate_up_proj") and len(layer.rows) == 2:
-        return ShardedTensorFactory(key, parameter, partial(_split_gate_and_up, parts), _join_gate_and_up, replica_id)
+    if factor == "b" and sections:
+        split = partial(_split_sections, sections, parts)
+        return ShardedTensorFactory(key, parameter, split, partial(_join_sections, sections), replica_id)
     return ShardedTensor.from_rank_offsets(key, parameter, *parts, replica_id=replica_id)
 
 
-def _split_gate_and_up(parts: list, key: str, b: Tensor, replica_id: Any, flattened_range: None) -> dict[str, Any]:
-    """Splits B into its gate and up halves. They are sharded apart, since a rank holds the same slice of each."""
+def _split_sections(
+    sections: dict[str, int], parts: list, key: str, b: Tensor, replica_id: Any, flattened_range: None
+) -> dict[str, Any]:
+    """Splits B into its sections, such as gate and up. They are sharded apart, since a rank holds a slice of each."""
     from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor
 
     # Contiguous, since a parallel load broadcasts straight into them.
-    halves = {
-        name: ShardedTensor.from_rank_offsets(f"{key}.{name}", half.contiguous(), *parts, replica_id=replica_id)
-        for name, half in zip(("gate", "up"), b.detach().chunk(2, -2), strict=True)
+    entries = {
+        name: ShardedTensor.from_rank_offsets(f"{key}.{name}", rows.contiguous(), *parts, replica_id=replica_id)
+        for name, rows in _rows_by_section(sections, b.detach()).items()
     }
     # A lenient load drops what the checkpoint lacks, and Megatron fails if that leaves nothing to join.
-    return {**halves, "current": LocalNonpersistentObject(b.detach())}
+    return {**entries, "current": LocalNonpersistentObject(b.detach())}
 
 
-def _join_gate_and_up(loaded: dict[str, Tensor]) -> Tensor:
-    """Copies the loaded halves back into B. It works in place, since some callers never look at the result."""
+def _join_sections(sections: dict[str, int], loaded: dict[str, Tensor]) -> Tensor:
+    """Copies the loaded sections back into B. It works in place, since some callers never look at the result."""
     b = loaded["current"]
-    for name, half in zip(("gate", "up"), b.chunk(2, -2), strict=True):
+    for name, rows in _rows_by_section(sections, b).items():
         if name in loaded:
-            half.copy_(loaded[name])
+            rows.copy_(loaded[name])
     return b
+
+
+def _rows_by_section(sections: dict[str, int], b: Tensor) -> dict[str, Tensor]:
+    unit = b.shape[-2] // sum(sections.values())
+    return dict(zip(sections, b.split([size * unit for size in sections.values()], -2), strict=True))

@@ -61,6 +61,16 @@ def has_norm(layer: Any) -> bool:
     return hasattr(layer, "layer_norm_weight")
 
 
+def is_absorbed_attention(attention: nn.Module) -> bool:
+    """Says whether latent attention folds its key and value up projection into the queries and the output."""
+    return hasattr(attention, "_get_kv_up_weights")
+
+
+def is_delta_net(attention: nn.Module) -> bool:
+    """Says whether the module is Gated DeltaNet, by the inputs that it says its first layer computes."""
+    return getattr(attention, "in_proj_split_names", None) == ["query", "key", "value", "z", "beta", "alpha"]
+
+
 def recompute_norm(layer: Any, x: Tensor) -> Tensor:
     """Computes the normalised input of a fused layer-norm linear, for TE builds that do not return it."""
     config = layer.config

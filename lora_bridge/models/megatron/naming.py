@@ -1,10 +1,13 @@
 """Which Hugging Face projections a Megatron layer computes, and in which rows."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from lora_bridge.adapters.layout import LayerLayout
 from lora_bridge.families import Family
+from lora_bridge.families.family import DeltaNetInputs
+from lora_bridge.families.names import MEGATRON_LINEARS
 from lora_bridge.spec import Projection, Role
 
 Split = Literal["none", "out", "in"]
@@ -46,12 +49,25 @@ class WeightShard:
 
 def whole_width(leaf: str, config: Any) -> int:
     """Returns the unsharded size of the dimension that tensor parallelism splits in a dense layer."""
-    return {
-        "linear_qkv": (config.num_attention_heads + 2 * config.num_query_groups) * config.kv_channels,
-        "linear_proj": config.num_attention_heads * config.kv_channels,
-        "linear_fc1": config.ffn_hidden_size * (2 if config.gated_linear_unit else 1),
-        "linear_fc2": config.ffn_hidden_size,
-    }[leaf]
+    heads = config.num_attention_heads
+    match leaf:
+        case "linear_qkv":
+            return config.num_query_groups * sum(_query_group_widths(config).values())
+        case "linear_proj":
+            return heads * (config.v_head_dim if config.multi_latent_attention else config.kv_channels)
+        case "linear_q_proj" | "linear_q_up_proj":
+            return heads * (config.qk_head_dim + config.qk_pos_emb_head_dim)
+        case "linear_q_down_proj":
+            return config.q_lora_rank
+        case "linear_kv_down_proj":
+            return config.kv_lora_rank + config.qk_pos_emb_head_dim
+        case "linear_kv_up_proj":
+            return heads * (config.qk_head_dim + config.v_head_dim)
+        case "in_proj":
+            return config.linear_num_key_heads * sum(delta_net_widths(config).values())
+        case "out_proj":
+            return config.linear_num_key_heads * delta_net_widths(config)["v"]
+    return config.ffn_hidden_size * (2 if leaf == "linear_fc1" and config.gated_linear_unit else 1)
 
 
 def plain_layout(name: str, role: Role, shard: WeightShard, top_k: int = 0) -> LayerLayout:
@@ -61,31 +77,88 @@ def plain_layout(name: str, role: Role, shard: WeightShard, top_k: int = 0) -> L
 
 
 def attention_layout(prefix: str, leaf: str, shard: WeightShard, config: Any) -> LayerLayout:
-    """Describes `linear_proj` as `o_proj`, or `linear_qkv` as rows of `q_proj`, `k_proj` and `v_proj`."""
-    if leaf == "linear_proj":
-        return plain_layout(f"{prefix}.o_proj", "attention", shard)
-    # Each query group holds its query heads, then one key head, then one value head.
-    num_groups = config.num_query_groups
-    head_size = config.kv_channels
-    widths = {"q_proj": config.num_attention_heads // num_groups * head_size, "k_proj": head_size, "v_proj": head_size}
+    """Describes `linear_qkv` as rows of `q_proj`, `k_proj` and `v_proj`, and any other layer as its one projection."""
+    if leaf != "linear_qkv":
+        (name,) = MEGATRON_LINEARS[leaf].projections
+        return plain_layout(f"{prefix}.{name}", "attention", shard)
     projections = [
-        shard.projection(f"{prefix}.{name}", "attention", num_groups * width) for name, width in widths.items()
+        shard.projection(f"{prefix}.{name}", "attention", config.num_query_groups * width)
+        for name, width in _query_group_widths(config).items()
     ]
-    local = shard.local_range("out", shard.out_features)
-    rows = []
-    megatron_row = 0
+    # With fewer groups than ranks, a rank's rows start and end inside a group.
+    return shard.layout(projections, _cut(_qkv_rows(config), shard.local_range("out", shard.out_features)))
+
+
+def _query_group_widths(config: Any) -> dict[str, int]:
+    """Returns the rows that one query group has in each projection. With gated attention, `q_proj` holds the gates."""
+    head_size = config.kv_channels
+    queries = config.num_attention_heads // config.num_query_groups * head_size
+    return {"q_proj": queries * (2 if _has_output_gate(config) else 1), "k_proj": head_size, "v_proj": head_size}
+
+
+def _has_output_gate(config: Any) -> bool:
+    return getattr(config, "attention_output_gate", False)  # MindSpeed's megatron-core is older than this setting
+
+
+def _qkv_rows(config: Any) -> Iterator[range]:
+    """Yields the rows of q, k and v, stacked one below the other, in the order of the whole `linear_qkv`.
+
+    Each query group holds its query heads, then their gates if there are any, then one key head and one value head.
+    """
+    num_groups = config.num_query_groups
+    q_width, head_size, _ = _query_group_widths(config).values()
     for group in range(num_groups):
-        projection_start = 0  # in q, k and v stacked one below the other
-        for width in widths.values():
-            # With fewer groups than ranks, a rank's rows start and end inside a group.
-            first = max(local.start - megatron_row, 0)
-            last = min(local.stop - megatron_row, width)
-            if first < last:
-                group_start = projection_start + group * width
-                rows.append(range(group_start + first, group_start + last))
-            megatron_row += width
-            projection_start += num_groups * width
-    return shard.layout(projections, rows)
+        queries = _span(group * q_width, q_width)
+        if _has_output_gate(config):  # In `q_proj`, each head's gate follows that head.
+            yield from (_span(start, head_size) for start in queries[:: 2 * head_size])
+            yield from (_span(start, head_size) for start in queries[head_size :: 2 * head_size])
+        else:
+            yield queries
+        yield _span(num_groups * q_width + group * head_size, head_size)
+        yield _span(num_groups * (q_width + head_size) + group * head_size, head_size)
+
+
+def delta_net_widths(config: Any) -> dict[str, int]:
+    """Returns the rows that each of Gated DeltaNet's inputs has for one key head, in Megatron's order."""
+    value_heads = config.linear_num_value_heads // config.linear_num_key_heads
+    keys = config.linear_key_head_dim
+    values = value_heads * config.linear_value_head_dim
+    return {"q": keys, "k": keys, "v": values, "z": values, "b": value_heads, "a": value_heads}
+
+
+def delta_net_layout(prefix: str, leaf: str, shard: WeightShard, config: Any, inputs: DeltaNetInputs) -> LayerLayout:
+    """Describes a layer of Gated DeltaNet. In `in_proj`, a rank holds its own heads' q, then their k, and so on."""
+    if leaf != "in_proj":
+        return attention_layout(prefix, leaf, shard, config)
+    widths = delta_net_widths(config)
+    num_heads = config.linear_num_key_heads
+    heads = shard.local_range("out", shard.out_features // sum(widths.values()))
+    projections: list[Projection] = []
+    rows = {}
+    for name, letters in inputs.projections.items():
+        head_width = sum(widths[letter] for letter in letters)
+        start = sum(projection.out_features for projection in projections)
+        for letter in letters:
+            width = widths[letter]
+            stride = head_width if inputs.by_key_head else width
+            rows[letter] = [_span(start + head * stride, width) for head in heads]
+            start += width if inputs.by_key_head else num_heads * width
+        projections.append(shard.projection(f"{prefix}.{name}", "attention", num_heads * head_width))
+    return shard.layout(projections, [span for letter in widths for span in rows[letter]])
+
+
+def _span(start: int, size: int) -> range:
+    return range(start, start + size)
+
+
+def _cut(spans: Iterable[range], part: range) -> list[range]:
+    """Returns what is at the positions `part` when the `spans` are laid end to end."""
+    pieces = []
+    position = 0
+    for span in spans:
+        pieces.append(span[max(part.start - position, 0) : max(part.stop - position, 0)])
+        position += len(span)
+    return [piece for piece in pieces if piece]
 
 
 def mlp_layout(prefix: str, leaf: str, shard: WeightShard, config: Any, family: Family) -> LayerLayout:

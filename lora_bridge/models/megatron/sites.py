@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lora_bridge.adapters.adapter import Adapter, find_adapters
 from lora_bridge.adapters.layout import FACTORS, LayerLayout
@@ -21,11 +21,13 @@ from lora_bridge.spec import Projection, Role
 
 # Settings under which a layer's forward is bypassed, or its rows are not where the adapter would put them.
 _UNSUPPORTED_SETTINGS = (
-    "attention_output_gate",
+    "cache_mla_latents",
     "cuda_graph_impl",  # a replayed graph would not notice that the adapters are disabled
+    "mla_down_proj_fusion",
     "moe_latent_size",
     "moe_megakernel_backend",
     "moe_mlp_glu_interleave_size",
+    "use_fused_mla_q_uproj",
     "use_grouped_gemm_for_shared_expert",
     "use_transformer_engine_op_fuser",
 )
@@ -113,20 +115,17 @@ def _site_in_block(found: _ModuleNode, prefix: str, config: Any, family: Family)
     """Returns the site of one module in a transformer layer, or None if it is neither a router nor a linear layer."""
     if found.path == "mlp.router":
         return _router_site(found, f"{prefix}.mlp.{family.megatron_router_name}", config)
+    if getattr(found.module, "use_shared_expert_gate", False):
+        return _shared_expert_gate_site(found, f"{prefix}.mlp.shared_expert_gate", config)
     # Sequential experts have one site for all of them, which is found at the first.
     if layers.linear_weight(found.module) is None or re.search(r"local_experts\.[1-9]", found.path):
         return None
     parent, _, leaf = found.path.rpartition(".")
-    has_gate = getattr(found.owners[0], "use_shared_expert_gate", False)
-    block = huggingface_block(parent, has_shared_expert_gate=has_gate)
-    if block is None or leaf not in MEGATRON_LINEARS:
+    layout_of = _layout_function(found, prefix, config, family)
+    if layout_of is None:
         site = _bare_site(replace(found, path=f"{prefix}.{found.path}"))
         reason = "its Hugging Face name is not known, so nothing could load it. Exclude it."
         return replace(site, unsupported_reason=reason)
-    if parent == "self_attention":
-        layout_of = partial(naming.attention_layout, f"{prefix}.{block}", leaf, config=config)
-    else:
-        layout_of = partial(naming.mlp_layout, f"{prefix}.{block}", leaf, config=config, family=family)
 
     is_expert = parent.startswith("mlp.experts")
     is_deferred = is_expert or (parent == "mlp.shared_experts" and config.moe_shared_expert_overlap)
@@ -138,7 +137,31 @@ def _site_in_block(found: _ModuleNode, prefix: str, config: Any, family: Family)
         return _linear_site(found, split, is_deferred, len(experts.local_experts), layout_of, attach)
     num_local_experts = found.module.num_gemms if is_expert else 0
     attach = partial(wrapping.attach_to_linear, found.module)
-    return _linear_site(found, split, is_deferred, num_local_experts, layout_of, attach)
+    site = _linear_site(found, split, is_deferred, num_local_experts, layout_of, attach)
+    if leaf == "linear_kv_up_proj" and layers.is_absorbed_attention(found.owners[0]):
+        reason = "absorbed MLA multiplies by this weight directly, and would skip the adapter. Exclude kv_b_proj."
+        return replace(site, unsupported_reason=reason)
+    return site
+
+
+def _layout_function(
+    found: _ModuleNode, prefix: str, config: Any, family: Family
+) -> Callable[[WeightShard], LayerLayout] | None:
+    """Returns what describes a shard of a linear layer in Hugging Face's terms, or None if its name is not known."""
+    parent, _, leaf = found.path.rpartition(".")
+    has_gate = getattr(found.owners[0], "use_shared_expert_gate", False)
+    block = huggingface_block(parent, has_shared_expert_gate=has_gate)
+    if block is None or leaf not in MEGATRON_LINEARS:
+        return None
+    if parent != "self_attention":
+        return partial(naming.mlp_layout, f"{prefix}.{block}", leaf, config=config, family=family)
+    if not hasattr(found.owners[0], "in_proj"):
+        return partial(naming.attention_layout, f"{prefix}.{block}", leaf, config=config)
+    inputs = family.delta_net_inputs
+    # Other kinds of linear attention have layers of the same names, with other rows.
+    if inputs is None or not layers.is_delta_net(found.owners[0]):
+        return None
+    return partial(naming.delta_net_layout, f"{prefix}.linear_attn", leaf, config=config, inputs=inputs)
 
 
 def _is_duplicated(layer: Any, leaf: str, config: Any) -> bool:
@@ -206,12 +229,24 @@ def _linear_site(
 
 
 def _router_site(found: _ModuleNode, name: str, config: Any) -> Site:
-    router = found.module
-    weight = router.weight
+    weight = found.module.weight
     projection = Projection(name, "router", weight.shape[1], weight.shape[0], is_module=False)
-    group = layers.tensor_parallel_group(router, found.owners, is_expert=False)
+    return _replicated_site(found, projection, weight, partial(wrapping.attach_to_router, found.module), config)
+
+
+def _shared_expert_gate_site(found: _ModuleNode, name: str, config: Any) -> Site:
+    weight = found.module.gate_weight
+    projection = Projection(name, "router", weight.shape[1], weight.shape[0])
+    attach = partial(wrapping.attach_to_shared_expert_gate, found.module)
+    return _replicated_site(found, projection, weight, attach, config)
+
+
+def _replicated_site(
+    found: _ModuleNode, projection: Projection, weight: Tensor, attach: Callable[[Adapter], None], config: Any
+) -> Site:
+    """Returns the site of a bare weight, of which every tensor-parallel rank holds the whole."""
+    group = layers.tensor_parallel_group(found.module, found.owners, is_expert=False)
     sharding = Sharding("none", "sequence" if config.sequence_parallel else "replicated", group)
-    attach = partial(wrapping.attach_to_router, router)
     return Site(LayerLayout.whole(projection), weight.device, weight.dtype, attach, sharding)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.grouped import TokenGroups
+from lora_bridge.models.bare_weights import AdaptLinear
 from lora_bridge.models.megatron import layers
 
 
@@ -41,6 +42,11 @@ def attach_to_sequential_experts(experts: Any, leaf: str, adapter: Adapter) -> N
 def attach_to_router(router: Any, adapter: Adapter) -> None:
     router.adapter = adapter
     _extend(router, _Router)
+
+
+def attach_to_shared_expert_gate(shared_expert: Any, adapter: Adapter) -> None:
+    shared_expert.adapter = adapter
+    _extend(shared_expert, _GatedSharedExpert)
 
 
 def _extend(module: Any, mixin: type) -> None:
@@ -155,6 +161,22 @@ class _Router:
 
     def gating(self, x: Tensor) -> Tensor:
         return self.adapter(x, self.base_class.gating(self, x))
+
+
+class _GatedSharedExpert:
+    """For a shared expert, which multiplies by its gate's bare weight in one of these two methods."""
+
+    adapter: Adapter
+    base_class: Any
+    gate_weight: Tensor
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        with AdaptLinear(self.adapter, lambda weight: weight is self.gate_weight):
+            return self.base_class.forward(self, *args, **kwargs)
+
+    def pre_forward_comm(self, *args: Any, **kwargs: Any) -> None:
+        with AdaptLinear(self.adapter, lambda weight: weight is self.gate_weight):
+            self.base_class.pre_forward_comm(self, *args, **kwargs)
 
 
 def keep_backward_alive(embedding: nn.Module) -> None:
