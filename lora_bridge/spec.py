@@ -11,16 +11,21 @@ from lora_bridge.errors import UserError, did_you_mean
 from lora_bridge.families import Family, family_named
 from lora_bridge.families.names import megatron_paths
 
-Role = Literal["attention", "mlp", "experts", "router"]
+Role = Literal["attention", "mlp", "experts", "router", "embeddings", "head"]
 ExpertMode = Literal["per_expert", "shared", "shared_outer"]
 Backend = Literal["auto", "torch", "triton", "te", "loop"]
 
 _FUSED_HALVES = ("gate_proj", "up_proj")
+# The two roles that have a row for each token, and the paths of their layers in Megatron.
+_VOCABULARY_PATHS = {"embeddings": "embedding.word_embeddings", "head": "output_layer"}
 
 
 @dataclass(frozen=True)
 class Projection:
-    """One matrix that can get an adapter, or one stack of expert matrices, with its Hugging Face name and full size."""
+    """One matrix that can get an adapter, or one stack of expert matrices, with its Hugging Face name and full size.
+
+    The embeddings count as a projection from one-hot tokens, so their `in_features` is the size of the vocabulary.
+    """
 
     name: str
     role: Role
@@ -42,6 +47,11 @@ class Projection:
     def family(self) -> Family:
         """The record of the model that this projection belongs to."""
         return family_named(self.model_type)
+
+    @property
+    def spans_vocabulary(self) -> bool:
+        """Whether this is the embeddings or the output head."""
+        return self.role in _VOCABULARY_PATHS
 
     @property
     def in_moe_block(self) -> bool:
@@ -174,6 +184,8 @@ def _expert_rank(spec: LoraSpec, projection: Projection) -> int:
 
 def _names(projection: Projection) -> list[str]:
     """Returns every dotted name that a rule may use for `projection`: Hugging Face's first, then Megatron's."""
+    if projection.spans_vocabulary:
+        return [projection.name, _VOCABULARY_PATHS[projection.role]]
     parent = projection.name.rpartition(".")[0]
     leaves = [projection.leaf]
     if projection.num_experts and projection.leaf == "gate_up_proj":
@@ -183,19 +195,25 @@ def _names(projection: Projection) -> list[str]:
     )
 
 
-def _is_match(rule: str, projection: Projection, names: list[str], *, wildcards_reach_router: bool) -> bool:
+def _is_match(rule: str, projection: Projection, names: list[str], *, wildcards_reach_all: bool) -> bool:
     if rule == "all-linear":
-        return projection.role != "router"
-    if rule in get_args(Role):
-        return projection.role == rule
-    if projection.role == "router" and rule.endswith("*") and not wildcards_reach_router:
+        return projection.role != "router" and not projection.spans_vocabulary
+    if rule == projection.role:
+        return True
+    # In a model of the user's own, an ordinary layer may be named `head`.
+    if rule in get_args(Role) and rule not in _VOCABULARY_PATHS:
         return False
+    if not wildcards_reach_all:
+        if projection.role == "router" and rule.endswith("*"):
+            return False
+        if projection.spans_vocabulary and not rule.rpartition(".")[2].isidentifier():
+            return False
     return any(fnmatchcase(name, rule) or fnmatchcase(name, f"*.{rule}") for name in names)
 
 
 def _matches(kind: str, rule: str, names: dict[Projection, list[str]]) -> set[Projection]:
-    # A trailing wildcard never adapts the router: that changes the routing, so it must be asked for.
-    matched = {p for p in names if _is_match(rule, p, names[p], wildcards_reach_router=kind == "exclusion")}
+    # A trailing wildcard never adapts the router, the embeddings or the head. Each must be asked for by name.
+    matched = {p for p in names if _is_match(rule, p, names[p], wildcards_reach_all=kind == "exclusion")}
     if matched:
         return matched
     roles = sorted({projection.role for projection in names})
@@ -218,7 +236,7 @@ def _require_both_halves(kind: str, rules: Sequence[str], matches: dict[str, set
         hits = [rule for rule in rules if projection in matches[rule]]
         whole, gate, up, *megatron = _names(projection)
         if not all(
-            any(_is_match(rule, projection, [whole, half, *megatron], wildcards_reach_router=False) for rule in hits)
+            any(_is_match(rule, projection, [whole, half, *megatron], wildcards_reach_all=False) for rule in hits)
             for half in (gate, up)
         ):
             raise UserError(

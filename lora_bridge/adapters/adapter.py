@@ -61,12 +61,16 @@ class Adapter(nn.Module):
         if self._is_whole_and_dense and not (self.training or torch.is_grad_enabled()) and x.dim() > 1:
             return self._infer(x, output)
         dtype = self._dtype_for(output)
-        x_TI = x.reshape(-1, x.shape[-1]).to(dtype)
         output_TO = output.reshape(-1, output.shape[-1]).to(dtype)
+        hidden_TR = self.low_rank(x, dtype, groups)
+        return self._multiply("b", hidden_TR, groups, output_TO).to(output.dtype).view(output.shape)
+
+    def low_rank(self, x: Tensor, dtype: torch.dtype, groups: TokenGroups | None = None) -> Tensor:
+        """Returns [T, R]: the scaled A(x), after dropout and the exchange between ranks, ready to meet B."""
+        x_TI = x.reshape(-1, x.shape[-1]).to(dtype)
         if self.training and self.dropout:
             x_TI = dropout(x_TI, self.dropout, self.sharding.same_input_group)
-        hidden_TR = self.sharding.exchange_activation(self._scaled(self._multiply("a", x_TI, groups, None)))
-        return self._multiply("b", hidden_TR, groups, output_TO).to(output.dtype).view(output.shape)
+        return self.sharding.exchange_activation(self._scaled(self._multiply("a", x_TI, groups, None)))
 
     def fused_operands(self, x_TI: Tensor, groups: TokenGroups) -> tuple[Tensor, Tensor, float]:
         """Returns A(x), B and the scale of an expert layer, for a base GEMM that applies B itself.
@@ -114,6 +118,24 @@ class Adapter(nn.Module):
             return hidden_TR if self.scales[0] == 1 else hidden_TR * self.scales[0]
         parts = hidden_TR.split(self.layout.rank, dim=1)
         return torch.cat([part * scale for part, scale in zip(parts, self.scales, strict=True)], dim=1)
+
+
+class EmbeddingAdapter(Adapter):
+    """The adapter of an embedding table. Its input is token ids, so A(x) is a look-up, and there is no dropout."""
+
+    def low_rank(self, x: Tensor, dtype: torch.dtype, groups: TokenGroups | None = None) -> Tensor:
+        tokens = self.layout.layer.columns
+        local_T = x.flatten() - tokens.start
+        # Under tensor parallelism the other ranks' tokens get zero here, and their values in the exchange.
+        is_local_T = (local_T >= 0) & (local_T < len(tokens))
+        # A rank may hold nothing but the vocabulary's padding.
+        table_IR = self.lora_a.T if tokens else F.pad(self.lora_a, (0, 1)).T
+        hidden_TR = F.embedding(local_T * is_local_T, table_IR) * is_local_T.unsqueeze(1)
+        return self.sharding.exchange_activation(self._scaled(hidden_TR.to(dtype)))
+
+    def _infer(self, x: Tensor, output: Tensor) -> Tensor:
+        dtype = self._dtype_for(output)
+        return output + F.linear(self.low_rank(x, dtype), self.lora_b.to(dtype)).view_as(output).type_as(output)
 
 
 def find_adapters(modules: Iterable[nn.Module]) -> list[Adapter]:

@@ -35,6 +35,7 @@ from lora_bridge.models import adapted
 from lora_bridge.models.sites import AdapterInit
 from lora_bridge.models.switching import AdapterSwitch
 from lora_bridge.sampling.protocol import Completion, Decoding, Request
+from lora_bridge.spec import Projection
 
 PLAIN_SCORING = Scoring()
 
@@ -44,6 +45,7 @@ class _NamedAdapter:
     """This rank's part of one adapter. The optimizer is made on first use, so a frozen reference costs none."""
 
     layers: list[Adapter]
+    targets: frozenset[str]  # the names of the projections that it adapts, on any rank
     optimizer: AdapterOptimizer | None = None
     version: int = 0  # Goes up whenever the weights may have changed.
 
@@ -63,8 +65,8 @@ class Engine(ABC):
         self._is_sharded = adapted.is_megatron(modules)
         self._switch = AdapterSwitch(sites)
         self._adapters: dict[str, _NamedAdapter] = {}
-        if adapted.plans_of(modules):
-            self._adapters[DEFAULT_ADAPTER] = _NamedAdapter(self._switch.active)
+        if plans := adapted.plans_of(modules):
+            self._adapters[DEFAULT_ADAPTER] = _NamedAdapter(self._switch.active, frozenset(plans))
 
     @property
     def adapter_names(self) -> list[str]:
@@ -74,7 +76,11 @@ class Engine(ABC):
         """Adds an adapter, whose targets and ranks may differ from those of the others."""
         if name in self._adapters:
             raise UserError(f"There is already an adapter named {name!r}. Choose another name.")
-        self._adapters[name] = _NamedAdapter(self._switch.build(init))
+        self._adapters[name] = _NamedAdapter(self._switch.build(init), frozenset(init.plans))
+
+    def adapted_projections(self, adapter: str = DEFAULT_ADAPTER) -> list[Projection]:
+        """Returns the projections of the whole model that the adapter changes."""
+        return [projection for projection in self.projections if projection.name in self._named(adapter).targets]
 
     @torch.no_grad()
     def forward(

@@ -43,6 +43,7 @@ class BaseCheckpoint:
         self._open_files: dict[str, safe_open] = {}
         self._closing = ExitStack()
         self._mapped_bytes = 0
+        self._originals: dict[str, str] = {}
         self.config = read_json(folder / "config.json")
         method = (self.config.get("quantization_config") or {"quant_method": None}).get("quant_method", "its own way")
         if method not in (None, "mxfp4"):
@@ -65,8 +66,14 @@ class BaseCheckpoint:
                 del self.tensors[key], self.tensors[f"{name}_scales"]
                 self.tensors[name] = StoredTensor(stored.file, (experts, groups * 32, outputs), "BF16")
 
+    def add_copy(self, key: str, original: str) -> None:
+        """Lists one more tensor, which has the value of `original` and goes in the same file."""
+        self.tensors[key] = self.tensors[original]
+        self._originals[key] = original
+
     def read(self, key: str) -> Tensor:
         """Returns one of `tensors`, as a copy that the caller may change."""
+        key = self._originals.get(key, key)
         if self._mapped_bytes > _MAX_MAPPED_BYTES:
             self.close_files()
         if key in self._stored:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from lora_bridge.adapters.weights import AdapterWeights
+from lora_bridge.console import log
 from lora_bridge.errors import UserError
 from lora_bridge.formats.consumers import Format, consumer_for
 from lora_bridge.formats.consumers.consumer import Consumer, ExportOptions
@@ -82,4 +83,9 @@ def _convert(
     for name, factors in weights.items():
         if not (factors.a.isfinite().all() and factors.b.isfinite().all()):
             raise UserError(f"The adapter holds values that are not finite, at {name}. Export an earlier checkpoint.")
+        if factors.saved_base is not None:
+            log(
+                f"warning: The export leaves out the adapter's copy of the base's {name}. "
+                "`lora-bridge verify` on the original checks that the base has the same."
+            )
     return consumer.convert(weights, config, options)

@@ -11,10 +11,13 @@ from lora_bridge.formats.files import StoredAdapter
 from lora_bridge.formats.names import ProjectionIndex, TensorLocation
 from lora_bridge.formats.peft import KEY_PREFIX
 from lora_bridge.formats.peft_config import targets_parameter
+from lora_bridge.spec import Projection
 
 # dense: an ordinary layer's matrix. fused: all experts, flattened into one matrix as PEFT does it.
 # stacked: [experts, ...], or [1, ...] for a shared factor. per_expert: one expert's matrix.
 Storage = Literal["dense", "fused", "stacked", "per_expert"]
+_FACTOR_KEY = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_(?P<table>[AB]))")
+_SAVED_BASE = ".base_layer.weight"
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,30 @@ class StoredFactor:
 
 
 def identify_keys(adapter: StoredAdapter, index: ProjectionIndex) -> tuple[list[StoredFactor], list[str]]:
-    """Returns the file's tensors that belong to a projection, and the keys of those that belong to none."""
-    matches = {key: re.fullmatch(r"(.+)\.lora_([AB])\.weight", key.removeprefix(KEY_PREFIX)) for key in adapter.tensors}
+    """Returns the file's factors that belong to a projection, and the keys of the tensors that belong to none."""
+    copies = set(saved_base_keys(adapter, index).values())
+    matches = {key: _FACTOR_KEY.fullmatch(key.removeprefix(KEY_PREFIX)) for key in adapter.tensors if key not in copies}
     modules = {match[1] for match in matches.values() if match}
     located = {module: _locate(module, modules, adapter.config, index) for module in modules}
     known, unknown = [], []
     for key, match in matches.items():
-        if match and (found := located[match[1]]):
-            known.append(StoredFactor(key, match[1], "a" if match[2] == "A" else "b", *found))
+        found = located[match[1]] if match else None
+        if match and found and bool(match["table"]) == (found[0].projection.role == "embeddings"):
+            known.append(StoredFactor(key, match[1], "a" if "A" in match.groups() else "b", *found))
         else:
             unknown.append(key)
     return known, unknown
+
+
+def saved_base_keys(adapter: StoredAdapter, index: ProjectionIndex) -> dict[Projection, str]:
+    """Returns the keys of the base weights that PEFT copies into an adapter of the embeddings or the head."""
+    keys = {}
+    for key in adapter.tensors:
+        if key.endswith(_SAVED_BASE):
+            projection = index.projection(key.removeprefix(KEY_PREFIX).removesuffix(_SAVED_BASE))
+            if projection and projection.spans_vocabulary:
+                keys[projection] = key
+    return keys
 
 
 def summarise_keys(keys: list[str]) -> str:

@@ -6,7 +6,7 @@ Shapes: E experts, R rank, I input features, O output features.
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,10 +17,11 @@ from lora_bridge.errors import UserError
 from lora_bridge.families import Family
 from lora_bridge.formats.names import ProjectionIndex, TensorLocation
 from lora_bridge.formats.reshaping import split_gate_up
-from lora_bridge.spec import Projection
+from lora_bridge.spec import Projection, Role
 
 # Quantised weights are recognised too, so that callers can refuse them and not pass them on unmerged.
 _WEIGHT_SUFFIX = re.compile(r"(\.weight|\.weight_packed|_blocks)$")
+_BLOCK_ELEMENTS = 2**25
 
 
 @dataclass
@@ -76,11 +77,15 @@ class Merger:
         location = self._locate_any(key)
         return location if location and location.projection.name in self._weights else None
 
+    def keys_of(self, role: Role, keys: Iterable[str]) -> list[str]:
+        """Returns those of a checkpoint's `keys` that hold a projection with this role, adapted or not."""
+        return [key for key in keys if (found := self._locate_any(key)) and found.projection.role == role]
+
     def expected_shape(self, location: TensorLocation) -> tuple[int, ...]:
         """Returns the shape that the checkpoint's tensor for `location` should have."""
         matrix = (location.out_features, location.projection.in_features)
         if not location.is_stack:
-            return matrix
+            return matrix[::-1] if location.projection.role == "embeddings" else matrix
         return (location.projection.num_experts, *(reversed(matrix) if self._transposed else matrix))
 
     @torch.no_grad()
@@ -91,20 +96,24 @@ class Merger:
         a_ERI, b_EOR = (factor.to(tensor.device) for factor in self._factors(location))
         weight_EOI = tensor if tensor.dim() == 3 else tensor[None]
         shown = _shows_transposed(location, tensor.shape)
-        if tensor.dim() == 3 and (self._transposed if shown is None else shown):
+        is_transposed_stack = tensor.dim() == 3 and (self._transposed if shown is None else shown)
+        if is_transposed_stack or location.projection.role == "embeddings":
             weight_EOI = weight_EOI.mT
         shape = (len(a_ERI), b_EOR.shape[1], a_ERI.shape[2])
         if weight_EOI.shape != shape:
             raise UserError(f"Cannot merge the adapter into {key}: it is {list(tensor.shape)}, not {list(shape)}.")
 
-        scale = self._weights[location.projection.name].plan.scale
-        # One expert at a time, so that the fp32 copies stay small beside a stack of them.
-        for weight_OI, a_RI, b_OR in zip(weight_EOI, a_ERI, b_EOR, strict=True):
-            update_OI = scale * b_OR @ a_RI
-            before_OI = weight_OI.to(torch.promote_types(weight_OI.dtype, torch.float32), copy=True)
-            weight_OI.copy_(before_OI + update_OI)
-            if stats is not None:
-                stats.add(update_OI, weight_OI - before_OI)
+        factors = self._weights[location.projection.name]
+        factors.check_base(tensor)
+        # A block of rows at a time, so that the fp32 copies stay small beside a stack of experts or a vocabulary.
+        rows = max(1, _BLOCK_ELEMENTS // shape[2])
+        for matrix, a_RI, b in zip(weight_EOI, a_ERI, b_EOR, strict=True):
+            for weight_OI, b_OR in zip(matrix.split(rows), b.split(rows), strict=True):
+                update_OI = factors.plan.scale * b_OR @ a_RI
+                before_OI = weight_OI.to(torch.promote_types(weight_OI.dtype, torch.float32), copy=True)
+                weight_OI.copy_(before_OI + update_OI)
+                if stats is not None:
+                    stats.add(update_OI, weight_OI - before_OI)
 
     def _locate_any(self, key: str) -> TensorLocation | None:
         return self._index.locate(_WEIGHT_SUFFIX.sub("", key))

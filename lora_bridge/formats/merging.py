@@ -17,6 +17,7 @@ from lora_bridge.formats.files import write_json
 from lora_bridge.formats.merged_files import copy_base_files, replace_card, replace_template
 from lora_bridge.formats.merger import MergeErrorStats, Merger
 from lora_bridge.formats.staging import require_vacant, staged_folder
+from lora_bridge.formats.untying import untie_config, untie_tensors
 from lora_bridge.spec import Projection
 
 
@@ -40,6 +41,9 @@ def merge_adapter(
     checkpoint = BaseCheckpoint(base)
     shapes = {key: stored.shape for key, stored in checkpoint.tensors.items()}
     merger = Merger(weights, family_of(checkpoint.config), projections, shapes)
+    unties = any(factors.projection.spans_vocabulary for factors in weights.values())
+    if unties:
+        untie_tensors(checkpoint, merger, projections)
     _check_every_update_fits(checkpoint, merger, weights)
     shards = checkpoint.output_shards(as_float32=as_float32)
     stats = MergeErrorStats()
@@ -70,6 +74,8 @@ def merge_adapter(
             weight_map = {key: name for name, keys in shards.items() for key in keys}
             write_json({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, staging / INDEX_FILE)
         copy_base_files(checkpoint, staging, as_float32=as_float32)
+        if unties:
+            untie_config(staging)
         if chat_template is not None:
             replace_template(staging, chat_template)
         replace_card(staging, weights, base_model, training or {}, has_template=chat_template is not None)

@@ -79,7 +79,12 @@ def peft_tensors(weights: AdapterWeights) -> dict[str, Tensor]:
     """Returns the factors under PEFT's keys, with experts flattened."""
     tensors: dict[str, Tensor] = {}
     for name, module in _key_modules(factors.projection for factors in weights.values()).items():
-        tensors |= factor_pair(module, *_flatten(weights[name]))
+        a, b = _flatten(weights[name])
+        if weights[name].projection.role == "embeddings":
+            tensors[f"{KEY_PREFIX}{module}.lora_embedding_A"] = a.detach()
+            tensors[f"{KEY_PREFIX}{module}.lora_embedding_B"] = b.detach()
+        else:
+            tensors |= factor_pair(module, a, b)
     return tensors
 
 

@@ -19,7 +19,10 @@ _INERT = {
     *("megatron_core", "qalora_group_size", "runtime_config", "layers_pattern"),
 }
 # Records of how an adapter began or was stored, which mean nothing for a new one.
-_INERT_ONCE_TRAINED = {"eva_config", "ensure_weight_tying", "lora_B_layout", "unsloth_fused_expert_lora"}
+_INERT_ONCE_TRAINED = {
+    *("eva_config", "lora_B_layout", "unsloth_fused_expert_lora"),
+    *("ensure_weight_tying", "target_modules_to_tie"),
+}
 _NAMES = (list, set, tuple)
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("lora_alpha", "lora_dropout"), (int, float)),
@@ -105,6 +108,8 @@ def targets_parameter(config: Mapping[str, Any], projection: Projection) -> bool
 
 def is_targeted(config: Mapping[str, Any], projection: Projection) -> bool:
     """Says whether PEFT's plain rules, without its renamings for transformers 4, put an adapter on `projection`."""
+    if projection.spans_vocabulary and config.get("target_modules") == "all-linear":
+        return False
     return targets_parameter(config, projection) or (projection.is_module and targets_module(config, projection.name))
 
 

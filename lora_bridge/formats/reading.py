@@ -21,7 +21,7 @@ from lora_bridge.families import family_named
 from lora_bridge.families.names import Half
 from lora_bridge.formats.files import StoredAdapter, read_files
 from lora_bridge.formats.fused import FusedPacking, detect_packing
-from lora_bridge.formats.keys import StoredFactor, identify_keys, summarise_keys
+from lora_bridge.formats.keys import StoredFactor, identify_keys, saved_base_keys, summarise_keys
 from lora_bridge.formats.names import ProjectionIndex
 from lora_bridge.formats.peft_config import is_targeted, pattern_name, plan_named, refuse_unsupported, written_by_peft
 from lora_bridge.formats.reshaping import join_gate_up
@@ -37,11 +37,12 @@ def decode_adapter(adapter: StoredAdapter, projections: Sequence[Projection]) ->
     """Turns a file's tensors into each projection's factors, and refuses a file that does not fit the model."""
     refuse_unsupported(adapter.config, trained=True)
     family = projections[0].family if projections else family_named("")
-    entries, unknown_keys = identify_keys(adapter, ProjectionIndex(projections, family))
+    index = ProjectionIndex(projections, family)
+    entries, unknown_keys = identify_keys(adapter, index)
     if unknown_keys:
         raise UserError(
             f"The adapter does not fit this model: no projection matches {summarise_keys(unknown_keys)}. "
-            "Check the base model. Adapters on the embeddings or the output head are not supported."
+            "Check the base model. Whole layers, such as embeddings with added tokens, cannot be part of an adapter."
         )
     by_projection = defaultdict(list)
     for entry in entries:
@@ -59,11 +60,18 @@ def decode_adapter(adapter: StoredAdapter, projections: Sequence[Projection]) ->
 
     reader = _FactorReader(adapter, detect_packing(adapter, entries, family), family.interleaves_gate_up)
     weights = {p.name: reader.factors(p, by_projection[p]) for p in projections if p in by_projection}
-    return {
+    weights = {
         name: _with_saved_plan(factors, metadata.get("plans", {}).get(name, {}))
         for name, factors in weights.items()
         if name not in metadata.get("fillers", ()) or factors.b.any()
     }
+    for projection, key in saved_base_keys(adapter, index).items():
+        factors = weights.get(projection.name)
+        shape = sorted((projection.in_features, projection.out_features))
+        if factors is None or sorted(adapter.tensors[key].shape) != shape:
+            raise UserError(f"The adapter replaces the base model's weight with {key}, which is not supported.")
+        weights[projection.name] = replace(factors, saved_base=adapter.tensors[key])
+    return weights
 
 
 class _FactorReader:

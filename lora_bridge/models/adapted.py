@@ -70,6 +70,9 @@ def set_weights(model: Model, sites: ModelSites, weights: AdapterWeights, backen
             f"The adapter and the model's adapters differ in {len(different)} projections: only {owner} has "
             f"{different[0]}. Load it into a model without adapters."
         )
+    for site in sites.sites:
+        if factors := weights.get(site.layout.projections[0].name):
+            site.check_base(factors)
     assign_weights(adapters_of(model), {name: _fitted(weights[name], plan) for name, plan in plans.items()})
 
 

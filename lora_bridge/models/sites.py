@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lora_bridge.adapters.adapter import Adapter, find_adapters
+from lora_bridge.adapters.adapter import Adapter, EmbeddingAdapter, find_adapters
 from lora_bridge.adapters.layout import FactorLayout, LayerLayout
 from lora_bridge.adapters.precision import matmul_dtype
 from lora_bridge.adapters.sharding import Sharding
@@ -28,6 +28,14 @@ class Site:
     attach: Callable[[Adapter], None]
     sharding: Sharding = field(default_factory=Sharding)
     unsupported_reason: str | None = None
+    # This rank's [tokens, hidden] part of the base weight, if the layer is the embeddings or the head.
+    vocabulary_weight: Tensor | None = None
+
+    def check_base(self, factors: Factors) -> None:
+        """Refuses `factors` that were saved with another copy of this layer's weight."""
+        if self.vocabulary_weight is not None:
+            tokens = self.layout.columns if factors.projection.role == "embeddings" else self.layout.rows[0]
+            factors.check_base(self.vocabulary_weight, tokens.start)
 
 
 @dataclass(frozen=True)
@@ -99,7 +107,10 @@ def build_adapters(model: ModelSites, init: AdapterInit) -> list[tuple[Site, Ada
             # Refuses a backend that cannot run here now, and not in the middle of a run.
             select_gemm(init.backend, site.device, matmul_dtype(site.device, site.dtype))
         layout = FactorLayout(site.layout, init.plans)
-        adapter = Adapter(layout, site.sharding, partial(select_gemm, init.backend), site.device, site.dtype)
-        assign_weights([adapter], {projection.name: init.factors_of(projection) for projection in layout.projections})
+        kind = EmbeddingAdapter if layout.projections[0].role == "embeddings" else Adapter
+        adapter = kind(layout, site.sharding, partial(select_gemm, init.backend), site.device, site.dtype)
+        weights = {projection.name: init.factors_of(projection) for projection in layout.projections}
+        site.check_base(weights[names[0]])
+        assign_weights([adapter], weights)
         built.append((site, adapter.train(model.modules[0].training)))
     return built

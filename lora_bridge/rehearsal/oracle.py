@@ -35,6 +35,7 @@ class Oracle:
             **source.hub_options,
         )
         self._model.eval().requires_grad_(False)
+        self._model.get_input_embeddings().padding_idx = None  # It would hide that token's gradient.
         self._num_experts = max(projection.num_experts for projection in projections)
 
     def distributions(self, sample: Sample, weights: AdapterWeights, temperature: float) -> Tensor:
@@ -42,7 +43,8 @@ class Oracle:
         inputs = {"input_ids": torch.from_numpy(sample.token_ids[None, :-1]).long(), "use_cache": False}
         routes_TYK = None if sample.routes is None else torch.from_numpy(sample.routes).long()
         with nullcontext() if routes_TYK is None else _FixedRoutes(routes_TYK, self._num_experts):
-            logits_TV = functional_call(self._model, self._merged(weights), kwargs=inputs).logits[0]
+            # Tied embeddings and head each have an adapter of their own.
+            logits_TV = functional_call(self._model, self._merged(weights), kwargs=inputs, tie_weights=False).logits[0]
         return (logits_TV[torch.from_numpy(sample.supervised[1:])] / temperature).log_softmax(1)
 
     def logprobs(self, sample: Sample, weights: AdapterWeights, temperature: float) -> Tensor:
@@ -58,6 +60,7 @@ class Oracle:
                 is_transposed = self._model.get_submodule(name.rpartition(".")[0]).is_transposed
                 merged[name] = self._model.get_parameter(name) + (update.mT if is_transposed else update)
             else:
+                update = update.T if factors.projection.role == "embeddings" else update
                 merged[f"{name}.weight"] = self._model.get_parameter(f"{name}.weight") + update
         return merged
 

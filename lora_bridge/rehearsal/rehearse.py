@@ -111,7 +111,7 @@ def _train(recipe: Recipe, name: EngineName) -> list[str]:
         engine = build_engine(recipe, name)
         shadow = ShadowedEngine(engine, Oracle(model_source(recipe.model), engine.projections))
         task.start(cast(Engine, shadow))
-        start = _randomise_b(engine)
+        start = _randomise_zeros(engine)
         for step in range(1, _STEPS + 1):
             metrics = task.train_step(step, recipe.train.lr).metrics
             log(f"step {step}/{_STEPS}  loss {metrics['loss']:.4f}  grad_norm {metrics['grad_norm']:.4f}")
@@ -128,13 +128,14 @@ def _train(recipe: Recipe, name: EngineName) -> list[str]:
     return faults
 
 
-def _randomise_b(engine: Engine) -> AdapterWeights:
-    """Gives the adapter a random B, and returns its weights. With B at zero, A gets no gradient to check."""
+def _randomise_zeros(engine: Engine) -> AdapterWeights:
+    """Randomises each factor that starts at zero, and returns the weights. The other would get no gradient to check."""
     weights = engine.weights()
     generator = torch.Generator().manual_seed(0)
     for projection in engine.projections:
         if factors := weights.get(projection.name):
-            factors.b.normal_(std=0.1 / (factors.plan.scale * factors.plan.rank**0.5), generator=generator)
+            zero = factors.a if projection.role == "embeddings" else factors.b
+            zero.normal_(std=0.1 / (factors.plan.scale * factors.plan.rank**0.5), generator=generator)
     engine.load_weights(weights)
     return weights
 

@@ -1,7 +1,7 @@
 """Warns of a stop token whose row in the output head was never trained, as a base model's chat tokens often are.
 
-Such a row is nearly a copy of the other unused rows, so no hidden state can give it a higher logit than theirs, and an
-adapter leaves the head alone. The rows are read from the checkpoint, which works for every engine and layout.
+Such a row is nearly a copy of the other unused rows, so no hidden state can give it a higher logit than theirs, unless
+the head is adapted. The rows are read from the checkpoint, which works for every engine and layout.
 """
 
 import json
@@ -14,6 +14,7 @@ from safetensors import safe_open
 from transformers.utils import cached_file
 
 from lora_bridge.console import log
+from lora_bridge.engines.base import Engine
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.formats.base_checkpoint import INDEX_FILE, SINGLE_FILE
 from lora_bridge.tasks.protocol import TaskContext
@@ -26,17 +27,21 @@ _ROWS_COMPARED = 512
 _COPY_DISTANCE = 0.05
 
 
-def warn_of_untrained_stops(context: TaskContext, token_ids: Collection[int], *, any_will_do: bool = False) -> None:
+def warn_of_untrained_stops(
+    context: TaskContext, engine: Engine, token_ids: Collection[int], *, any_will_do: bool = False
+) -> None:
     """Warns if a stop token is untrained or, with `any_will_do`, if all are. The weights must be downloaded."""
-    if not context.world.is_first:
+    adapts_head = any(projection.role == "head" for projection in engine.adapted_projections())
+    if adapts_head or not context.world.is_first:
         return
     untrained = untrained_tokens(context.source, token_ids)
     if untrained and not (any_will_do and len(untrained) < len(token_ids)):
         names = ", ".join(map(repr, context.tokenizer.convert_ids_to_tokens(untrained)))
         log(
             f"warning: The stop token {names} seems never to have been trained: its row in the model's head is nearly "
-            "a copy of another, and the adapter leaves the head alone, so the model cannot learn to stop. Start from "
-            "the instruction-tuned model, or set data.chat_template to one that ends a turn with a trained token."
+            "a copy of another, and the adapter leaves the head alone, so the model cannot learn to stop. Add 'head' "
+            "and 'embeddings' to lora.targets, start from the instruction-tuned model, or set data.chat_template to "
+            "one that ends a turn with a trained token."
         )
 
 

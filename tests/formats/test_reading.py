@@ -182,7 +182,7 @@ FAULTS = {
     "lacks its lora_B": lambda t, c: t.pop(f"{Q}.lora_B.weight"),
     "q_proj, but lacks the tensors": lambda t, c: drop(t, Q),
     "gate_up_proj, but lacks the tensors": lambda t, c: drop(t, f"{EXPERTS}.base_layer"),
-    "no projection matches .*lm_head": lambda t, c: t.update({f"{PREFIX}lm_head.lora_A.weight": torch.ones(4, 32)}),
+    "no projection matches .*lm_head": lambda t, c: t.update({f"{PREFIX}lm_head.weight": torch.ones(4, 32)}),
     "no projection matches .*layers.2": lambda t, c: t.update({f"{Q}.lora_A.weight".replace("0", "2"): torch.ones(1)}),
     "no projection matches .*experts.4": lambda t, c: t.update({f"{EXPERTS}.4.w1.lora_A.weight": torch.ones(1)}),
     "one factor twice": lambda t, c: t.update({f"{Q}.lora_A.weight".removeprefix(PREFIX): torch.ones(4, 32)}),

@@ -52,7 +52,7 @@ def test_targets(targets, exclude, expected):
     [
         ({"targets": ["attention", "q_prj"]}, "'q_prj' matches nothing.*Did you mean 'q_proj'"),
         ({"targets": ["layers.7.self_attn.q_proj"]}, "matches nothing.*Did you mean"),
-        ({"targets": ["mlp"]}, "'mlp' matches nothing.*groups attention, experts, router"),
+        ({"targets": ["mlp"]}, "'mlp' matches nothing.*groups attention, embeddings, experts, head, router"),
         ({"exclude": ["expert"]}, "exclusion 'expert' matches nothing.*'experts'"),
         ({"targets": ["q_proj", "experts"], "exclude": ["attention"]}, "'q_proj' conflicts.*attention.*q_proj"),
         ({"targets": ["up_proj"]}, "takes half of"),

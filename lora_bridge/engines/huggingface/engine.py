@@ -34,7 +34,7 @@ class TransformersEngine(Engine):
         prepare_model(model.eval())
         super().__init__([model], settings, world)
         self.model = model
-        self.head = output_head(model)
+        self.head = replace(output_head(model), layer=model.get_output_embeddings())
         self._sampler: LocalSampler | None = None
         self._rope = RopeByLength(model)
         check_forward(model, self.head, self._rope, self._logprobs_from)

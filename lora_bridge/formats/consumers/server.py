@@ -49,6 +49,8 @@ class Server(Consumer):
         """Returns the factors under this server's keys. They already have their final ranks and scale."""
 
     def unsupported_reason(self, projection: Projection, config: PreTrainedConfig) -> str | None:
+        if projection.spans_vocabulary:
+            return "its adapters of the embeddings and the head are unchecked"
         family = family_of(config)
         support = self.support(family)
         # Each server names the parts of an MoE block model by model, and may ignore keys with other names.

@@ -18,21 +18,30 @@ from lora_bridge.models.huggingface.experts import (
     has_experts_interface,
 )
 from lora_bridge.models.huggingface.router import attach_to_router
+from lora_bridge.models.huggingface.vocabulary import (
+    attach_to_embeddings,
+    embeddings_unsupported_reason,
+    vocabulary_roles,
+)
 from lora_bridge.models.sites import ModelSites, Site
 from lora_bridge.ops.frozen import PackedStack
 from lora_bridge.spec import Projection, Role
 
 
 def find_sites(model: nn.Module) -> ModelSites:
-    """Lists the layers of a transformers model that can get an adapter. The output head is not among them."""
+    """Lists the layers of a transformers model that can get an adapter."""
     if hasattr(model, "peft_config"):
         raise UserError("This model is wrapped by PEFT. Pass the base model, and load the adapter with load_adapter.")
     # The outermost config names the family, even if the user has put the model inside a module of their own.
     family = family_of(next((module.config for module in model.modules() if hasattr(module, "config")), None))
-    get_head: Any = getattr(model, "get_output_embeddings", lambda: None)
-    head = get_head()
-    modules = {name: module for name, module in model.named_modules() if module is not head}
-    sites = [site for name, module in modules.items() for site in _sites_of(name, module, family)]
+    roles = vocabulary_roles(model)
+    modules = dict(model.named_modules())
+    sites: list[Site] = []
+    for name, module in modules.items():
+        if module in roles:
+            sites += _vocabulary_sites(name, module, roles[module], family)
+        else:
+            sites += _sites_of(name, module, family)
 
     kernel_blocks = tuple(f"{name}." for name, module in modules.items() if _runs_hub_kernel(module))
     reason = "a Hub kernel replaces its block and would skip the adapter. Load the model with use_kernels=False."
@@ -83,6 +92,20 @@ def _sites_of(name: str, module: nn.Module, family: Family) -> Iterator[Site]:
         )
         projection = new_projection(f"{name}.down_proj", "experts", 0, 0)
         yield _site(projection, weight, lambda adapter: None, unsupported_reason)
+
+
+def _vocabulary_sites(name: str, module: nn.Module, role: Role, family: Family) -> Iterator[Site]:
+    """Yields the site of the embeddings or of the head, unless that is a layer of an unknown kind."""
+    if isinstance(module, nn.Embedding):
+        projection = Projection(name, role, module.num_embeddings, module.embedding_dim, model_type=family.model_type)
+        attach = partial(attach_to_embeddings, module)
+        site = _site(projection, module.weight, attach, embeddings_unsupported_reason(module))
+    elif isinstance(module, nn.Linear):
+        projection = Projection(name, role, module.in_features, module.out_features, model_type=family.model_type)
+        site = _site(projection, module.weight, partial(_attach_to_linear, module))
+    else:
+        return
+    yield replace(site, vocabulary_weight=None if site.unsupported_reason else module.weight)
 
 
 def _site(

@@ -74,7 +74,7 @@ class GrpoTask(Task):
     def start(self, engine: Engine) -> None:
         if self._server is None and (reason := engine.sampling_unsupported_reason()):
             raise UserError(f"{reason} Sample on a server: set rollout.backend to vllm or sglang, and rollout.url.")
-        warn_of_untrained_stops(self.context, self.context.stop_token_ids, any_will_do=True)
+        warn_of_untrained_stops(self.context, engine, self.context.stop_token_ids, any_will_do=True)
         reference = None
         if self.recipe.lora.init_from:
             reference = _REFERENCE

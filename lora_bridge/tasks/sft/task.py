@@ -57,7 +57,7 @@ class SftTask(Task):
         self.engine = engine
         rows = self.data.train[:_ROWS_CHECKED_FOR_STOPS]
         learnt = {token for row in rows for token in row.token_ids[row.supervised].tolist()}
-        warn_of_untrained_stops(self.context, learnt & self.stop_token_ids)
+        warn_of_untrained_stops(self.context, engine, learnt & self.stop_token_ids)
         self._show_answer("before training", with_prompt=True)
 
     def train_step(self, step: int, lr: float) -> StepResult:
