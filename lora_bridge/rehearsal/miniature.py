@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedToken
 
 from lora_bridge.families import family_of
 from lora_bridge.families.family import MiniatureSize
+from lora_bridge.rehearsal.quantising import quantise_checkpoint, with_small_quantisation
 
 _SPECIAL_TOKENS = ["<|endoftext|>", "<|im_end|>", "<|im_start|>"]
 _CHAT_TEMPLATE = (
@@ -30,11 +31,11 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
 
 
 def miniature_config(config: PreTrainedConfig, *, layers: int, tp: int, cp: int, ep: int, etp: int) -> PreTrainedConfig:
-    """Returns `config` shrunk for these parallel sizes: unquantised, in fp32, and with the byte tokenizer's ids."""
+    """Returns `config` shrunk for these parallel sizes, in fp32, with its quantisation and the byte tokenizer's ids."""
     values = family_of(config).shrink(config.to_dict(), MiniatureSize(layers=layers, tp=tp, cp=cp, ep=ep, etp=etp))
     values |= {"bos_token_id": None, "eos_token_id": 1, "pad_token_id": None, "dtype": "float32"}
     values.pop("quantization_config", None)
-    return type(config).from_dict(values)
+    return type(config).from_dict(with_small_quantisation(values))
 
 
 def write_miniature(config: PreTrainedConfig, folder: Path, *, trust_remote_code: bool = False) -> None:
@@ -50,4 +51,6 @@ def write_miniature(config: PreTrainedConfig, folder: Path, *, trust_remote_code
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(1 + 0.1 * noise if "norm" in name else noise * config.hidden_size**-0.5)
     model.save_pretrained(folder)
+    if quantisation := getattr(config, "quantization_config", None):
+        quantise_checkpoint(folder, quantisation["quant_method"])
     byte_tokenizer().save_pretrained(folder)

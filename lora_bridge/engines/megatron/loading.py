@@ -12,6 +12,7 @@ from torch import nn
 from lora_bridge.cpu_runtime import CPU_PROVIDER_SETTINGS, cpu_runtime_enabled
 from lora_bridge.distributed import launch_rank
 from lora_bridge.engines.megatron import language_model
+from lora_bridge.engines.megatron.downloading import download_config, download_weights
 from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape
 from lora_bridge.engines.protocol import EngineSettings, ModelSource
 from lora_bridge.errors import UserError, did_you_mean
@@ -86,21 +87,24 @@ def load_chunks(source: ModelSource, settings: EngineSettings, megatron: Megatro
     """Returns this rank's chunks of the model, with their weights and without DDP."""
     from megatron.bridge import AutoBridge
 
+    from lora_bridge.engines.megatron.weights import load_weights
+
     install_rocm_fallback()
-    options = {key: value for key, value in source.hub_options.items() if value}
+    folder = download_config(source)
     try:
-        bridge = AutoBridge.from_hf_pretrained(source.path, **options)
+        bridge = AutoBridge.from_hf_pretrained(folder, trust_remote_code=source.trust_remote_code)
         provider = language_model.language_provider(bridge)
     except (OSError, ValueError) as error:
         raise UserError(f"Megatron-Bridge cannot load model.path={source.path}: {error}") from None
     shape = ModelShape.from_config(bridge.hf_pretrained.config)
     _configure(provider, engine_config(source.dtype, settings, megatron, shape), megatron)
+    download_weights(source, folder)
     start_parallel_state(megatron)
     # Bridge prints its own progress and parameter counts from several ranks.
     quiet = contextlib.redirect_stdout(io.StringIO()) if launch_rank() else contextlib.nullcontext()
     with quiet, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         chunks = language_model.build_chunks(bridge, provider)
-        bridge.load_hf_weights(language_model.as_bridge_names_them(bridge, chunks))
+        load_weights(bridge, language_model.as_bridge_names_them(bridge, chunks))
     return chunks
 
 
