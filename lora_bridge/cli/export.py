@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     consumer = consumer_for(arguments.format)
     has_template = adapter.chat_template is not None
-    usage = consumer.usage(weights, read_json(out / CONFIG_FILE), str(out), has_template=has_template)
+    usage = consumer.usage(weights, base.config, read_json(out / CONFIG_FILE), str(out), has_template=has_template)
     show(f"Wrote {len(weights)} projections to {out}. To use it:")
     show(textwrap.indent(usage, "  "))
     return 0

@@ -46,7 +46,7 @@ def export_adapter(
     if revision is not None:
         adapter.config["revision"] = revision
     with staged_adapter(Path(folder).expanduser(), vacant=not overwrite) as staging:
-        write_files(adapter, staging, adapter_card(weights, consumer, adapter))
+        write_files(adapter, staging, adapter_card(weights, config, consumer, adapter))
 
 
 def consumer_tensors(

@@ -13,6 +13,8 @@ from lora_bridge.recipe.secrets import redact
 from lora_bridge.spec import layer_pattern
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
     from lora_bridge.formats.consumers.consumer import Consumer
 
 BASE_CARD_FILE = "README.base.md"
@@ -32,10 +34,10 @@ def trained_card(weights: AdapterWeights, adapter: StoredAdapter) -> str:
     return _card(paragraphs, weights, adapter.training)
 
 
-def adapter_card(weights: AdapterWeights, consumer: Consumer, adapter: StoredAdapter) -> str:
+def adapter_card(weights: AdapterWeights, config: PreTrainedConfig, consumer: Consumer, adapter: StoredAdapter) -> str:
     """Returns the README of an export: how to load it, and each projection's rank and scale."""
     base = adapter.config["base_model_name_or_path"]
-    usage = consumer.usage(weights, adapter.config, "FOLDER", has_template=adapter.chat_template is not None)
+    usage = consumer.usage(weights, config, adapter.config, "FOLDER", has_template=adapter.chat_template is not None)
     paragraphs = [
         _header("peft" if consumer.format == "peft" else None, base, "adapter"),
         _adapter_title(base),

@@ -53,7 +53,13 @@ class Consumer(ABC):
 
     @abstractmethod
     def usage(
-        self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str, *, has_template: bool
+        self,
+        weights: AdapterWeights,
+        config: PreTrainedConfig,
+        adapter_config: Mapping[str, Any],
+        folder: str,
+        *,
+        has_template: bool,
     ) -> str:
         """Returns the shell command or the code that loads the export in `folder`, and its chat template if any."""
 

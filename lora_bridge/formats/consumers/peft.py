@@ -31,7 +31,13 @@ class Peft(Consumer):
         return peft_adapter(weights, options.base_model, moe_model=family_of(config).num_experts(config) > 0)
 
     def usage(
-        self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str, *, has_template: bool
+        self,
+        weights: AdapterWeights,
+        config: PreTrainedConfig,
+        adapter_config: Mapping[str, Any],
+        folder: str,
+        *,
+        has_template: bool,
     ) -> str:
         arguments = repr(adapter_config["base_model_name_or_path"] or "BASE_MODEL")
         if revision := adapter_config.get("revision"):

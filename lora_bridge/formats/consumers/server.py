@@ -64,16 +64,30 @@ class Server(Consumer):
         """Returns the arguments with which the server loads the export in `folder`."""
 
     def usage(
-        self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str, *, has_template: bool
+        self,
+        weights: AdapterWeights,
+        config: PreTrainedConfig,
+        adapter_config: Mapping[str, Any],
+        folder: str,
+        *,
+        has_template: bool,
     ) -> str:
-        words = [
-            *self.command,
-            *_model_arguments(adapter_config),
-            *self.lora_arguments(weights, adapter_config, folder),
-        ]
+        arguments = self.lora_arguments(weights, adapter_config, folder)
         if has_template:  # Neither server looks for one in an adapter's folder.
-            words += ["--chat-template", os.path.join(folder, TEMPLATE_FILE)]
-        return shlex.join(words)
+            arguments += ["--chat-template", os.path.join(folder, TEMPLATE_FILE)]
+        base = adapter_config["base_model_name_or_path"] or "BASE_MODEL"
+        has_experts = any(factors.projection.num_experts for factors in weights.values())
+        return self.command_line(base, adapter_config.get("revision"), config, arguments, adapts_experts=has_experts)
+
+    def command_line(
+        self, base: str, revision: str | None, config: PreTrainedConfig, arguments: list[str], *, adapts_experts: bool
+    ) -> str:
+        """Returns the shell command that serves `base`, whose config is `config`, with these further arguments."""
+        return shlex.join([*self.command, base, *(["--revision", revision] if revision else []), *arguments])
+
+    def rank_limit(self, rank: int) -> int:
+        """Returns the value of --max-lora-rank with which the server takes adapters of `rank`."""
+        return rank
 
     def convert(self, weights: AdapterWeights, config: PreTrainedConfig, options: ExportOptions) -> StoredAdapter:
         self._refuse_unsupported(weights, config)
@@ -116,13 +130,6 @@ class Server(Consumer):
                     if projection.name not in weights:
                         fillers[projection.name] = _zero_factors(projection, like=factors.a)
         return fillers
-
-
-def _model_arguments(adapter_config: Mapping[str, Any]) -> list[str]:
-    """Returns the base model and its revision, as both servers' command lines take them."""
-    base = adapter_config["base_model_name_or_path"] or "BASE_MODEL"
-    revision = adapter_config.get("revision")
-    return [base, "--revision", revision] if revision else [base]
 
 
 def _zero_factors(projection: Projection, like: Tensor) -> Factors:

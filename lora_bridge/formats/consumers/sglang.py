@@ -37,6 +37,8 @@ _NEEDED_BESIDE = {
     "up_proj": ("gate_proj",),
     "w3": ("w1",),
 }
+# The copies of MXFP4 checkpoints that SGLang's makers publish.
+_BF16_COPIES = {"openai/gpt-oss-20b": "lmsys/gpt-oss-20b-bf16", "openai/gpt-oss-120b": "lmsys/gpt-oss-120b-bf16"}
 
 
 class Sglang(Server):
@@ -71,6 +73,16 @@ class Sglang(Server):
         has_experts = any(factors.projection.num_experts for factors in weights.values())
         backend = ["--lora-backend", "triton"] if has_experts else []
         return ["--enable-lora", "--lora-paths", f"adapter={folder}", "--lora-strict-loading", *backend]
+
+    def command_line(
+        self, base: str, revision: str | None, config: PreTrainedConfig, arguments: list[str], *, adapts_experts: bool
+    ) -> str:
+        quantisation = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+        if not (adapts_experts and quantisation == "mxfp4"):
+            return super().command_line(base, revision, config, arguments, adapts_experts=adapts_experts)
+        copy = _BF16_COPIES.get(base, "BF16_COPY")
+        command = super().command_line(copy, None, config, arguments, adapts_experts=adapts_experts)
+        return f"{command}  # SGLang cannot adapt MXFP4 experts, so it needs a bf16 copy of the base model."
 
     def loading_problem(self, stored: StoredFactor, file: InspectedFile) -> str | None:
         if stored.storage == "fused":

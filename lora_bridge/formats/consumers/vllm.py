@@ -47,8 +47,11 @@ class Vllm(Server):
                 tensors |= factor_pair(per_expert_name(factors.projection, family), factors.a, factors.b)
         return tensors
 
+    def rank_limit(self, rank: int) -> int:
+        return next((choice for choice in _RANK_CHOICES if choice >= rank), self.max_rank)
+
     def lora_arguments(self, weights: AdapterWeights, adapter_config: Mapping[str, Any], folder: str) -> list[str]:
-        rank = next(choice for choice in _RANK_CHOICES if choice >= adapter_config["r"])
+        rank = self.rank_limit(adapter_config["r"])
         # vLLM reads anything with a comma as JSON.
         module = json.dumps({"name": "adapter", "path": folder}) if "," in folder else f"adapter={folder}"
         return ["--enable-lora", "--max-lora-rank", str(rank), "--lora-modules", module]
