@@ -52,6 +52,10 @@ def kernel_unsupported_reason(device: torch.device) -> str | None:
     return triton_unsupported_reason(device)
 
 
+def runs_anywhere(device: torch.device) -> None:
+    """Is the `unsupported_reason` of a fast path that needs no particular device."""
+
+
 @dataclass(eq=False)
 class FastPath:
     """One fast path. Creating it registers it.

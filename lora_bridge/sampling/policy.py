@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lora_bridge.models.huggingface.attention import AttentionLayer, AttentionPattern, causal_attention
 from lora_bridge.models.huggingface.decode_layers import PagedAttention, fused_layers, fused_layers_match
+from lora_bridge.models.huggingface.language_model import decoder_of
 from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.models.huggingface.routing import recorded_routes
 from lora_bridge.models.routing import wrapped_method
@@ -26,6 +27,7 @@ class Policy:
 
     def __init__(self, model: Any, logits: Callable[[Tensor], Tensor]) -> None:
         self.model, self.logits = model, logits
+        self._decoder = decoder_of(model)
         self.device: torch.device = model.device
         self.rope = RopeByLength(model)
         self._chosen: list[Tensor] | None = None
@@ -63,7 +65,7 @@ class Policy:
         """Returns the [T, H] hidden states, and the [T, Y, K] routes if they are being recorded."""
         if self._chosen is not None:
             self._chosen.clear()
-        hidden_TH = self.model.base_model(
+        hidden_TH = self._decoder(
             input_ids=token_ids_T[None], position_ids=positions_T[None], use_cache=False, attention_pattern=attention
         ).last_hidden_state[0]
         return hidden_TH, None if self._chosen is None else torch.stack(self._chosen, dim=1)
@@ -71,7 +73,7 @@ class Policy:
     @cached_property
     def _cpu_linears(self) -> list[nn.Linear]:
         """The plain linear layers that ops/linear.py makes faster."""
-        linears = (module for module in self.model.base_model.modules() if type(module) is nn.Linear)
+        linears = (module for module in self._decoder.modules() if type(module) is nn.Linear)
         return [module for module in linears if is_cpu_fp32(module.weight) and "forward" not in vars(module)]
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +52,12 @@ class Completion:
     def answer_ids(self) -> NDArray[np.int64]:
         """The sampled tokens without the stop token."""
         return self.token_ids if self.truncated else self.token_ids[:-1]
+
+
+class Sampler(Protocol):
+    """Samples from a model in this process, with whichever adapters are active during the call."""
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]: ...
 
 
 def as_sample(prompt_ids: NDArray[np.integer], completion: Completion) -> Sample:

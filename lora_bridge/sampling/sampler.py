@@ -1,6 +1,5 @@
 """The local sampler: it sizes a cache for each rollout, and drives the scheduler, prefill and the decode runner."""
 
-import math
 from collections import abc
 from typing import Any
 
@@ -10,11 +9,11 @@ from torch import Tensor
 
 from lora_bridge.console import log
 from lora_bridge.distributed import local_launch_size
-from lora_bridge.progress import WorkProgress
 from lora_bridge.sampling.cache import Demand, PagedCache, Window, plan_pages
 from lora_bridge.sampling.graphs import GraphCapture
 from lora_bridge.sampling.policy import Policy
 from lora_bridge.sampling.prefill import run_prefills
+from lora_bridge.sampling.progress import RolloutProgress
 from lora_bridge.sampling.protocol import Completion, Decoding, Request
 from lora_bridge.sampling.runner import DecodeRunner
 from lora_bridge.sampling.scheduler import Scheduler, Sequence
@@ -64,7 +63,7 @@ class LocalSampler:
 
     def _complete(self, sequences: list[Sequence], demand: Demand) -> None:
         """Decodes to the end. If memory runs out, the sequences are recomputed in a cache of half the size."""
-        progress = _RolloutProgress(sequences)
+        progress = RolloutProgress(sequences)
         layers, device = self._policy.layers, self._policy.device
         budget = free_bytes(device) * _CACHE_SHARE[self._device_kind] - _WORKING_BYTES[self._device_kind]
         pages = plan_pages(layers, demand, budget)
@@ -80,7 +79,7 @@ class LocalSampler:
             _return_memory(device)
 
     def _decode(
-        self, sequences: list[Sequence], demand: Demand, pages: dict[Window, int], progress: "_RolloutProgress"
+        self, sequences: list[Sequence], demand: Demand, pages: dict[Window, int], progress: RolloutProgress
     ) -> None:
         policy = self._policy
         cache = PagedCache(policy.layers, pages, demand.longest, policy.device)
@@ -93,26 +92,6 @@ class LocalSampler:
                 runner.decode(batch)
                 scheduler.retire()
             progress.update()
-
-
-class _RolloutProgress:
-    """Reports a rollout's progress. The time left supposes that answers keep ending at the rate seen so far."""
-
-    def __init__(self, sequences: list[Sequence]) -> None:
-        self._sequences = sequences
-        self._lines = WorkProgress("Sampling", len(sequences), "answers")
-        self._streams = [(on_tokens, each) for each in sequences if (on_tokens := each.request.on_tokens)]
-
-    def update(self) -> None:
-        for on_tokens, sequence in self._streams:
-            on_tokens(sequence.token_ids)
-        if self._streams or not self._lines.is_due:  # A line of progress would break into the streamed text.
-            return
-        num_finished = sum(sequence.is_finished for sequence in self._sequences)
-        tokens = sum(len(sequence.token_ids) for sequence in self._sequences)
-        usual = tokens / num_finished if num_finished else math.inf
-        left = sum(min(sequence.num_left, usual) for sequence in self._sequences if not sequence.is_finished)
-        self._lines.update(num_finished, tokens, tokens / (tokens + left))
 
 
 def free_bytes(device: torch.device) -> float:

@@ -7,12 +7,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lora_bridge import LoraSpec, UserError
+from lora_bridge import LoraSpec
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.huggingface import engine as engine_module
-from lora_bridge.engines.huggingface import forward_check, loading
+from lora_bridge.engines.huggingface import loading
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.protocol import EngineSettings
+from lora_bridge.models.huggingface import attention
 from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.sampling.protocol import Decoding, Request
 from tests.engines.tiny_engines import adapted, gradients, joined
@@ -100,8 +101,7 @@ def test_each_sampled_token_has_the_probability_that_the_model_gives_it_after_it
 
 
 def ignore_windows(monkeypatch):
-    for module in (loading, forward_check):
-        monkeypatch.setattr(module, "read_windows", lambda model: None)
+    monkeypatch.setattr(attention, "read_windows", lambda model: None)
 
 
 def ignore_lengths(monkeypatch):
@@ -123,11 +123,17 @@ def ignore_the_cap(monkeypatch):
         ("gemma4", ignore_the_cap, "output head"),
     ],
 )
-def test_the_start_up_check_names_the_part_that_differs(family, fault, part, monkeypatch):
+def test_the_start_up_check_names_the_part_that_differs_and_falls_back(family, fault, part, monkeypatch):
     fault(monkeypatch)
     model = build(family)
     if family == "qwen2_moe":
         model.config.sliding_window = 4096  # far longer than the check's rows
-    with pytest.raises(UserError, match=part):
-        TransformersEngine(model, EngineSettings())
+    monkeypatch.setattr(engine_module.PACKING, "_warned", set())
+    oracle, samples = copy.deepcopy(model), ragged_samples(6)
+    with pytest.warns(UserWarning, match="The fast path") as warned:
+        engine = TransformersEngine(model, EngineSettings(micro_batch_size=4))
+    assert part in str(warned[0].message)
+    with torch.no_grad():
+        expected = torch.cat([alone(oracle, sample) for sample in samples])
+    torch.testing.assert_close(joined(engine.forward(samples)), expected, atol=5e-5, rtol=0)
     assert family != "qwen2_moe" or model.config.sliding_window == 4096

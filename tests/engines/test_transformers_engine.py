@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from transformers import BertConfig, BertLMHeadModel
 
 from lora_bridge import LoraSpec, UserError, inject
 from lora_bridge.data.sample import Sample
 from lora_bridge.distributed import ALONE, World
-from lora_bridge.engines.huggingface.engine import TransformersEngine
+from lora_bridge.engines.huggingface import loading
+from lora_bridge.engines.huggingface.engine import PACKING, TransformersEngine
 from lora_bridge.engines.huggingface.packing import pack_samples
 from lora_bridge.engines.protocol import EngineSettings
 from lora_bridge.models.huggingface import activation, attention
@@ -128,11 +130,20 @@ def test_a_pack_holds_no_padding_and_nothing_past_the_last_prediction():
     assert len(pack.token_ids_T) == sum(np.flatnonzero(sample.supervised)[-1] for sample in samples)
 
 
-def test_a_model_whose_samples_leak_into_each_other_is_refused():
-    model = tiny_model("llama")
-    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output.cumsum(1))
-    with pytest.raises(UserError, match="when packed"):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_whose_samples_leak_into_each_other_however_little_is_not_packed(dtype, monkeypatch):
+    monkeypatch.setattr(PACKING, "_warned", set())
+    monkeypatch.setattr(loading, "matmul_dtype", lambda device, dtype: dtype)
+    model = tiny_model("llama").to(dtype)
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output + 1e-6 * output.cumsum(1))
+    with pytest.warns(UserWarning, match="one sample changes another's result when packed"):
         TransformersEngine(model, EngineSettings())
+
+
+def test_a_model_that_sees_later_tokens_is_refused():
+    config = BertConfig(vocab_size=64, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    with pytest.raises(UserError, match="BertLMHeadModel is not a causal language model"):
+        TransformersEngine(BertLMHeadModel(config), EngineSettings())
 
 
 def test_no_logits_are_kept_for_backward():

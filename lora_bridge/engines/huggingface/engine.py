@@ -1,6 +1,6 @@
-"""The engine for transformers models: packed micro-batches on one device, or on several with data parallelism."""
+"""The engine for transformers models: packed or padded micro-batches on one device, or data parallel on several."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,18 +13,33 @@ from lora_bridge.data.sample import Sample
 from lora_bridge.distributed import ALONE, World
 from lora_bridge.engines.base import PLAIN_SCORING, Engine
 from lora_bridge.engines.batching import Batch, split_micro_batches
-from lora_bridge.engines.huggingface.forward_check import check_forward
+from lora_bridge.engines.huggingface.forward_check import check_causal, check_forward, check_head
 from lora_bridge.engines.huggingface.loading import output_head, prepare_model
 from lora_bridge.engines.huggingface.optimizer import TorchOptimizer
 from lora_bridge.engines.huggingface.packing import Pack, pack_samples
+from lora_bridge.engines.huggingface.padding import PaddedForward
+from lora_bridge.engines.huggingface.sampler_choice import paged_sampler, stock_sampler
 from lora_bridge.engines.logprobs import token_logprobs
 from lora_bridge.engines.optimizer import AdapterOptimizer
-from lora_bridge.engines.protocol import EngineSettings, Scoring
+from lora_bridge.engines.protocol import EngineSettings, LossItem, Scoring, samples_of
 from lora_bridge.errors import UserError
+from lora_bridge.models.huggingface.attention import stock_attention, use_attention_patterns
+from lora_bridge.models.huggingface.language_model import decoder_of
 from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.models.huggingface.routing import replayed_routes
-from lora_bridge.sampling.protocol import Completion, Decoding, Request
+from lora_bridge.ops.registry import FastPath, run_check, runs_anywhere
+from lora_bridge.sampling.protocol import Completion, Decoding, Request, Sampler
 from lora_bridge.sampling.sampler import LocalSampler
+
+PACKING = FastPath(
+    "packing",
+    unsupported_reason=runs_anywhere,
+    fallback="the model's own code trains and samples, which spends time on padding, computes a group's prompt once "
+    "for each answer, and decodes with no CUDA graphs",
+)
+CHUNKED_LOSS = FastPath(
+    "chunked loss", unsupported_reason=runs_anywhere, fallback="the logits of a whole micro-batch are held in memory"
+)
 
 
 class TransformersEngine(Engine):
@@ -35,9 +50,10 @@ class TransformersEngine(Engine):
         super().__init__([model], settings, world)
         self.model = model
         self.head = replace(output_head(model), layer=model.get_output_embeddings())
-        self._sampler: LocalSampler | None = None
+        self._sampler: Sampler | None = None
         self._rope = RopeByLength(model)
-        check_forward(model, self.head, self._rope, self._logprobs_from)
+        self._decoder = decoder_of(model)
+        self._padded = self._padded_forward_if_needed()
         if settings.recompute:
             _enable_recompute(model)
 
@@ -49,26 +65,60 @@ class TransformersEngine(Engine):
 
     def _sample(self, requests: Sequence[Request], decoding: Decoding, adapter: str | None) -> list[list[Completion]]:
         self._activate(adapter)
-        if self._sampler is None:
-            self._sampler = LocalSampler(
-                self.model, self.head.logits, self.settings.sampling_batch_size, cuda_graphs=self.settings.cuda_graphs
-            )
-        return self.world.map(partial(self._sampler.sample, decoding=decoding), requests)
+        if self._sampler is None and self._padded is None:
+            self._sampler = paged_sampler(self.model, self._rope, self.head.logits, self.settings)
+        with nullcontext() if isinstance(self._sampler, LocalSampler) else stock_attention(self.model):
+            if self._sampler is None:
+                self._sampler = stock_sampler(self.model, self._rope, self.settings)
+            return self.world.map(partial(self._sampler.sample, decoding=decoding), requests)
 
     def _run(self, batch: Batch, scoring: Scoring, optimizer: AdapterOptimizer | None) -> None:
-        size = self.settings.micro_batch_size
         with nullcontext() if optimizer is None else self._training_mode():
-            for micro_batch in filter(None, split_micro_batches(batch.items, size, self.world.rank, self.world.size)):
-                pack = pack_samples(batch.samples(micro_batch), self.device, self._rope.effective_length)
-                with nullcontext() if pack.routes_TYK is None else replayed_routes(self.model, pack.routes_TYK):
-                    loss = batch.micro_batch_loss(micro_batch, *self._forward(pack, scoring))
+            for micro_batch in self._micro_batches(batch.items):
+                routes_TYK, forward = self._prepare(batch.samples(micro_batch))
+                with nullcontext() if routes_TYK is None else replayed_routes(self.model, routes_TYK):
+                    loss = batch.micro_batch_loss(micro_batch, *forward(scoring))
                     if optimizer is not None:
                         loss.backward()
+
+    def _micro_batches(self, items: Sequence[LossItem]) -> list[list[int]]:
+        """Returns this rank's micro-batches. Where they are padded, items of about one length go together."""
+        order = list(range(len(items)))
+        if self._padded is not None:
+            order.sort(key=lambda index: max(map(len, samples_of(items[index]))))
+        ordered = [items[index] for index in order]
+        splits = split_micro_batches(ordered, self.settings.micro_batch_size, self.world.rank, self.world.size)
+        return [[order[place] for place in split] for split in splits if split]
+
+    def _prepare(self, samples: Sequence[Sample]) -> tuple[Tensor | None, Callable[[Scoring], tuple[Tensor, Tensor]]]:
+        """Returns the routes to replay for a micro-batch, if it has any, and the function that scores it."""
+        if self._padded is not None:
+            return self._padded.routes(samples), partial(self._padded.scores, samples)
+        pack = pack_samples(samples, self.device, self._rope.effective_length)
+        return pack.routes_TYK, partial(self._forward, pack)
+
+    def _padded_forward_if_needed(self) -> PaddedForward | None:
+        """Switches the model to packed rows. If they fail their check, returns the forward pass to use instead."""
+        config = self.model.config.get_text_config()
+        # Of transformers' implementations, only the eager one caps attention logits on every device.
+        own = "eager" if getattr(config, "attn_logit_softcapping", None) else config._attn_implementation
+        outcome = run_check(self._start_packing)
+        if outcome.result == "passed":
+            return None
+        self.model.config._attn_implementation = own
+        check_causal(self.model)
+        PACKING.warn(outcome.problem)
+        is_chunked = CHUNKED_LOSS.accepts(self.device, partial(check_head, self.model, self.head))
+        return PaddedForward(self.model, self.head if is_chunked else None, self._rope)
+
+    def _start_packing(self) -> None:
+        use_attention_patterns(self.model)
+        check_forward(self.model, self.head, self._rope, self._logprobs_from)
 
     def _forward(self, pack: Pack, scoring: Scoring) -> tuple[Tensor, Tensor]:
         """Returns the log-probabilities and entropies of the pack's supervised tokens."""
         with self._rope.using(pack.rope_lengths_T):
-            hidden_TH = self.model.base_model(
+            hidden_TH = self._decoder(
                 input_ids=pack.token_ids_T[None],
                 position_ids=pack.positions_T[None],
                 use_cache=False,

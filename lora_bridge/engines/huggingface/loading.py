@@ -1,4 +1,4 @@
-"""Loads a transformers model and readies it for packed training."""
+"""Loads a transformers model and readies it for training."""
 
 from pathlib import Path
 
@@ -7,20 +7,20 @@ from accelerate import init_empty_weights
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config, PretrainedConfig, PreTrainedModel
+from transformers import AutoConfig, Mxfp4Config, PretrainedConfig, PreTrainedModel
 
 from lora_bridge.adapters.precision import matmul_dtype
 from lora_bridge.engines.logprobs import OutputHead
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.errors import UserError
 from lora_bridge.families import family_of
-from lora_bridge.models.huggingface.attention import read_windows, use_attention_patterns
 from lora_bridge.models.huggingface.experts import (
     expert_weights,
     experts_unsupported_reason,
     has_experts_interface,
     use_grouped_experts,
 )
+from lora_bridge.models.huggingface.language_model import auto_class
 from lora_bridge.models.huggingface.mxfp4 import is_mxfp4, load_packed_weights
 from lora_bridge.models.huggingface.norms import use_fused_norms
 
@@ -43,7 +43,7 @@ def build_skeleton(config: PretrainedConfig, source: ModelSource) -> PreTrainedM
     """Returns a model of this config on the meta device."""
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+            return auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
     except ValueError:
         raise UserError(f"model.path={source.path} is a {config.model_type}, not a causal language model.") from None
 
@@ -70,7 +70,7 @@ def load_model(source: ModelSource, device: torch.device) -> PreTrainedModel:
         options = {"quantization_config": Mxfp4Config(dequantize=True)} if is_mxfp4(config) else {}
         options |= {"dtype": source.dtype, "device_map": device, **source.hub_options}
         options["use_kernels"] = False  # on by default in transformers 5.27, and they would skip the adapters
-        model, report = AutoModelForCausalLM.from_pretrained(source.path, output_loading_info=True, **options)
+        model, report = auto_class(config).from_pretrained(source.path, output_loading_info=True, **options)
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"Cannot load model.path={source.path}: {error}") from None
     if missing := sorted(report["missing_keys"]):
@@ -83,19 +83,13 @@ def _load_packed(config: PretrainedConfig, source: ModelSource, device: torch.de
     if not folder.is_dir():
         folder = Path(snapshot_download(source.path, revision=source.revision, allow_patterns="model*.safetensors"))
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config, dtype=source.dtype)
+        model = auto_class(config).from_config(config, dtype=source.dtype)
     load_packed_weights(model, sorted(folder.glob("model*.safetensors")), device, source.dtype)
     return model.eval()
 
 
 def prepare_model(model: PreTrainedModel) -> None:
-    """Switches to our attention, experts and norms, and to the dtype that this device multiplies well."""
-    layer_types = getattr(model.config.get_text_config(), "layer_types", None)
-    kinds = set(layer_types or ()) - set(family_of(model.config).packable_layer_types)
-    if kinds or not model._supports_attention_backend:
-        reason = f"has {', '.join(sorted(kinds))} layers" if kinds else "does not use transformers' attention interface"
-        raise UserError(f"{type(model).__name__} {reason}, so its samples cannot be packed. Use `inject` in a trainer.")
-    use_attention_patterns(model)
+    """Switches to our experts and norms, and to the dtype that this device multiplies well."""
     stacks: set[object] = set()
     for module in list(model.modules()):
         if has_experts_interface(module) and experts_unsupported_reason(module) is None:
@@ -106,7 +100,6 @@ def prepare_model(model: PreTrainedModel) -> None:
         if parameter not in stacks and parameter.is_floating_point():
             parameter.data = parameter.data.to(matmul_dtype(parameter.device, parameter.dtype))
     use_fused_norms(model)
-    read_windows(model)
 
 
 def output_head(model: PreTrainedModel) -> OutputHead:

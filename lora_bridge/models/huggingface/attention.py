@@ -4,7 +4,7 @@ Shapes: B batch; N query heads; M key heads; Q queries; K keys; D head size.
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,11 +14,17 @@ from torch import Tensor
 
 from lora_bridge.adapters.grouped import ALIGNMENT
 from lora_bridge.errors import UserError
+from lora_bridge.models.huggingface.language_model import decoder_of
 
 _IMPLEMENTATION = "lora_bridge"
 _PROBE = "lora_bridge_probe"
 # The attribute of an attention module in which `read_windows` leaves its window.
 _WINDOW = "_lora_bridge_window"
+# The entries of `config.layer_types` that a short input can check. Others, such as sparse attention, differ from plain
+# attention only on long ones.
+_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
+# A real window is thousands of tokens long, so for checks it is made this short.
+_SHORT_WINDOW = 3
 # Queries per call where a mask is needed, which bounds the mask's size.
 _BLOCK = 512
 # For fewer queries than this, the CPU's kernel is several times faster in fp32 than in 16 bits.
@@ -48,8 +54,12 @@ def use_attention_patterns(model: Any) -> None:
     """Switches the model to our attention. From then on, every call of it must pass an `attention_pattern`."""
     from transformers import AttentionInterface
 
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None)
+    if unknown := sorted(set(layer_types or ()) - _LAYER_TYPES):
+        raise UserError(f"{type(model).__name__} has {' and '.join(unknown)} layers")
     AttentionInterface.register(_IMPLEMENTATION, _attention)
     model.config._attn_implementation = _IMPLEMENTATION
+    read_windows(model)
 
 
 @torch.no_grad()
@@ -73,12 +83,29 @@ def read_windows(model: Any) -> None:
         AttentionInterface.register(_PROBE, note_window)
         token = torch.ones(1, 1, dtype=torch.int64, device=model.device)
         with _implementation(model, _PROBE):
-            model.base_model(input_ids=token, attention_mask=token, use_cache=False)
+            decoder_of(model)(input_ids=token, attention_mask=token, use_cache=False)
+
+
+@contextmanager
+def short_windows(model: Any) -> Iterator[None]:
+    """Shortens the model's windows, so that a check on a few tokens reaches past them."""
+    config = model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    if not window:
+        yield
+        return
+    try:
+        config.sliding_window = min(window, _SHORT_WINDOW)
+        read_windows(model)
+        yield
+    finally:
+        config.sliding_window = window
+        read_windows(model)
 
 
 def stock_attention(model: Any) -> AbstractContextManager[None]:
     """Switches back to transformers' eager attention, for calls that pass no pattern, such as `generate`."""
-    return _implementation(model, "eager")
+    return _implementation(model, "eager") if model.config._attn_implementation == _IMPLEMENTATION else nullcontext()
 
 
 @contextmanager
@@ -157,7 +184,9 @@ def _attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     if attention_pattern is None or softcap is not None or attention_mask is not None:
-        raise UserError(f"{type(module).__name__} needs a kind of attention that this engine cannot pack.")
+        raise UserError(f"{type(module).__name__} needs a kind of attention that cannot be packed")
+    if not getattr(module, "is_causal", True):
+        raise UserError(f"{type(module).__name__} is not causal")
     window = getattr(module, _WINDOW, sliding_window)
     layer = AttentionLayer(module.layer_idx, scaling or query.shape[-1] ** -0.5, window, s_aux)
     return attention_pattern(layer, query, key, value), None

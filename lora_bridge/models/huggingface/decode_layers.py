@@ -18,6 +18,7 @@ from torch import Tensor
 from lora_bridge.adapters.self_check import WrongResultError, tolerance
 from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.attention import AttentionLayer
+from lora_bridge.models.huggingface.language_model import decoder_of
 from lora_bridge.models.routing import wrapped_method
 from lora_bridge.ops import paged
 from lora_bridge.ops.norm import add_rms_norm
@@ -78,7 +79,7 @@ def fused_layers(model: Any, attention_layers: Sequence[AttentionLayer]) -> Iter
 
 
 def _usual_layers(model: Any, attention_layers: Sequence[AttentionLayer]) -> list[tuple[Any, AttentionLayer]]:
-    layers = list(getattr(model.base_model, "layers", ()))
+    layers = list(getattr(decoder_of(model), "layers", ()))
     if len(layers) != len(attention_layers) or not all(map(_is_usual, layers)):
         raise UserError(f"{type(model).__name__} has another kind of layer")
     return list(zip(layers, attention_layers, strict=True))

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_bridge.adapters.self_check import WrongResultError
-from lora_bridge.ops.registry import FastPath
+from lora_bridge.ops.registry import FastPath, runs_anywhere
 
-RMS_NORM = FastPath("RMS norm", unsupported_reason=lambda device: None, fallback="the model's own code does its work")
+RMS_NORM = FastPath("RMS norm", unsupported_reason=runs_anywhere, fallback="the model's own code does its work")
 
 
 def use_fused_norms(model: Any) -> None:

@@ -39,6 +39,12 @@ class RopeByLength:
             return 1
         return self.threshold + 1 if self._has_one_step else length
 
+    @torch.no_grad()
+    def forget_lengths(self, model: Any) -> None:
+        """Runs one token through `model`, since dynamic scaling keeps its longest length until a short sample comes."""
+        if self.threshold is not None and not self._has_one_step:
+            model(input_ids=torch.ones(1, 1, dtype=torch.int64, device=model.device), use_cache=False)
+
     @contextmanager
     def using(self, lengths_T: ArrayLike) -> Iterator[None]:
         """Inside this context, each token of the one row is rotated as in a sample of its effective length."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from lora_bridge.errors import UserError
 from lora_bridge.families import family_of
 from lora_bridge.models.huggingface.experts import expert_weights, has_experts_interface
+from lora_bridge.models.huggingface.language_model import decoder_of
 from lora_bridge.models.routing import Routers, choosing_experts
 
 
@@ -37,12 +38,11 @@ def find_routers(model: Any) -> Routers:
     """Returns each layer's router with its number of experts, and refuses a model that has none."""
     routers = []
     router_names = family_of(model.config).router_names
-    for layer in getattr(model.base_model, "layers", ()):
-        for block in layer.children():
-            experts: Any = getattr(block, "experts", None)
-            router = next((getattr(block, name) for name in router_names if hasattr(block, name)), None)
-            if router is not None and has_experts_interface(experts):
-                routers.append((router, expert_weights(experts)["down_proj"].shape[0]))
+    for block in decoder_of(model).modules():
+        experts: Any = getattr(block, "experts", None)
+        router = next((getattr(block, name) for name in router_names if hasattr(block, name)), None)
+        if router is not None and has_experts_interface(experts):
+            routers.append((router, expert_weights(experts)["down_proj"].shape[0]))
     if not routers:
         raise UserError(f"{type(model).__name__} has no routers to replay. Set grpo.routing_replay=false.")
     return routers
