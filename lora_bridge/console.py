@@ -78,7 +78,7 @@ class StepProgress:
         left = timedelta(seconds=round(self.seconds / (step - self.first_step + 1) * (self.last_step - step)))
         shown = [name for name in _SHOWN_METRICS if name in metrics and (self.bar is None or name != "grad_norm")]
         values = "  ".join(f"{name} {metrics[name]:.4f}" for name in shown)
-        text = f"{values}  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
+        text = f"{values}  epoch {metrics['epoch']:.2f}  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
         if self.bar is None:
             log(f"step {step}/{self.last_step}  {text}")
         else:

@@ -19,6 +19,7 @@ train:
   lr: 5.0e-4
   warmup_steps: 3
   schedule: linear
-  eval_every: 8
+  eval_every: 4
+  stop_at: 0.01    # the held-out loss at which it has learnt the format
 log:
   sample_answer: true

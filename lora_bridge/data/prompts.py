@@ -11,8 +11,9 @@ from lora_bridge.data.columns import ColumnRoles, find_prompt_columns
 from lora_bridge.data.encoder import Rendered
 from lora_bridge.data.examples import Question, parse_question
 from lora_bridge.data.files import without_nulls
+from lora_bridge.data.mixture import Data, load_data
 from lora_bridge.data.row_type import RowType
-from lora_bridge.data.splits import TOO_LONG, Split, load_splits
+from lora_bridge.data.splits import TOO_LONG
 from lora_bridge.data.store import Record
 from lora_bridge.data.template import Template
 from lora_bridge.recipe.schema import ColumnsSection, DataSection
@@ -35,12 +36,6 @@ class Prompt:
     token_ids: NDArray[np.integer]
     label: str | None
     fields: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class PromptData:
-    train: Split[Prompt]
-    eval: Split[Prompt] | None
 
 
 class _PromptRows(RowType[Question, Prompt]):
@@ -78,6 +73,6 @@ class _PromptRows(RowType[Question, Prompt]):
 PROMPT_ROWS = _PromptRows()
 
 
-def load_prompt_data(section: DataSection, tokenizer: "PreTrainedTokenizerBase") -> PromptData:
+def load_prompt_data(section: DataSection, tokenizer: "PreTrainedTokenizerBase") -> Data[Prompt]:
     """Returns the training and held-out prompts, tokenising them unless they are in the cache."""
-    return PromptData(*load_splits(PROMPT_ROWS, section, tokenizer))
+    return load_data(PROMPT_ROWS, section, tokenizer)

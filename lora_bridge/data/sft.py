@@ -1,7 +1,6 @@
 """Loads data for supervised fine-tuning: token ids, and a mask of those that the loss covers."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,21 +10,16 @@ from lora_bridge.data.columns import ColumnRoles, find_sft_columns
 from lora_bridge.data.encoder import Rendered
 from lora_bridge.data.examples import parse_sft_example
 from lora_bridge.data.messages import Conversation
+from lora_bridge.data.mixture import Data, load_data
 from lora_bridge.data.row_type import RowType
 from lora_bridge.data.sample import Sample
-from lora_bridge.data.splits import NOTHING_TO_SUPERVISE, TOO_LONG, Split, load_splits
+from lora_bridge.data.splits import NOTHING_TO_SUPERVISE, TOO_LONG
 from lora_bridge.data.store import Record
 from lora_bridge.data.template import Template
 from lora_bridge.recipe.schema import ColumnsSection, DataSection
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-
-@dataclass(frozen=True)
-class SftData:
-    train: Split[Sample]
-    eval: Split[Sample] | None
 
 
 class _SftRows(RowType[Conversation | str, Sample]):
@@ -58,9 +52,9 @@ SFT_ROWS = _SftRows()
 
 def load_sft_data(
     section: DataSection, tokenizer: "PreTrainedTokenizerBase", *, stop_token_ids: Collection[int] = ()
-) -> SftData:
+) -> Data[Sample]:
     """Returns the training and held-out samples, tokenising them unless they are in the cache.
 
     `stop_token_ids` are tokens that end an assistant's turn, besides the tokenizer's EOS.
     """
-    return SftData(*load_splits(SFT_ROWS, section, tokenizer, stop_token_ids))
+    return load_data(SFT_ROWS, section, tokenizer, stop_token_ids)

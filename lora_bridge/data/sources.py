@@ -68,7 +68,7 @@ class FilesSource:
         return hashlib.sha256(repr(hashes).encode()).hexdigest()
 
     def rows(self, is_header: HeaderTest) -> Iterator[Row]:
-        used = {path for _, files in self.parts for path in files}
+        used = set(files_of(self))
         without_rows = {path for path in used if _holds_no_row(path, is_header)}
         if without_rows == used:  # Reading them gives the error that says what a row needs.
             without_rows = set()
@@ -227,31 +227,44 @@ def _source(key: str, name: str, subset: str | None, split: str, splits_in_use: 
 
 
 def find_sources(section: DataSection) -> tuple[Source, Source | None]:
-    """Returns the source of the training data, and that of the held-out data if it has one of its own."""
+    """Returns the training source of a section with one path, and the held-out source if it has one of its own."""
+    (path,) = (source.path for source in section.sources)
     if section.eval_path is None and section.eval_split is None:
-        return _source("data.path", section.path, section.subset, section.split, [section.split]), None
+        return _source("data.path", path, section.subset, section.split, [section.split]), None
+    if section.eval_path not in (None, path):
+        train = _source("data.path", path, section.subset, section.split, [section.split])
+        held_out = find_held_out_source(section)
+        return without_held_out_files(train, held_out), held_out
     eval_split = section.eval_split or "test"
-    if section.eval_path is not None and section.eval_path != section.path:
-        train = _source("data.path", section.path, section.subset, section.split, [section.split])
-        held_out = _source("data.eval_path", section.eval_path, None, eval_split, [eval_split])
-        return _without_held_out_files(train, held_out), held_out
     splits = [section.split, eval_split]
-    train = _source("data.path", section.path, section.subset, section.split, splits)
+    train = _source("data.path", path, section.subset, section.split, splits)
     has_splits = train.has_splits if isinstance(train, FilesSource) else not isinstance(train, FileSource)
     if section.eval_path is None and not has_splits:
         raise UserError(
             f"data.eval_split is {section.eval_split!r}, but {train} has no splits. "
             "Name a file in data.eval_path, or set data.eval_split=null and hold rows out with data.eval_rows."
         )
-    return train, _source("data.path", section.path, section.subset, eval_split, splits)
+    return train, _source("data.path", path, section.subset, eval_split, splits)
 
 
-def _without_held_out_files(train: Source, held_out: Source) -> Source:
+def find_held_out_source(section: DataSection) -> Source:
+    """Returns the source that `data.eval_path` names."""
+    split = section.eval_split or "test"
+    return _source("data.eval_path", section.eval_path or "", None, split, [split])
+
+
+def files_of(source: Source | None) -> list[Path]:
+    """Returns the files that we read for a source ourselves, without the `datasets` library."""
+    if isinstance(source, FilesSource):
+        return [path for _, files in source.parts for path in files]
+    return [source.path] if isinstance(source, FileSource) else []
+
+
+def without_held_out_files(train: Source, held_out: Source | None) -> Source:
     """Takes the files that `data.eval_path` names out of the training folder or glob in which they lie."""
-    if not isinstance(train, FilesSource) or not isinstance(held_out, FileSource | FilesSource):
+    if not isinstance(train, FilesSource):
         return train
-    paths = [held_out.path] if isinstance(held_out, FileSource) else [p for _, files in held_out.parts for p in files]
-    taken = {path.resolve() for path in paths}
+    taken = {path.resolve() for path in files_of(held_out)}
     parts = [(term, [path for path in files if path.resolve() not in taken]) for term, files in train.parts]
     if not any(files for _, files in parts):  # To evaluate on the training data itself is the user's choice.
         return train

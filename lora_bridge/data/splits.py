@@ -1,28 +1,26 @@
-"""Tokenises a recipe's training and held-out rows through the cache. Tasks differ only in their `RowType`."""
+"""Tokenises one source's training and held-out rows through the cache. Tasks differ only in their `RowType`."""
 
 import hashlib
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lora_bridge.data.encoder import Encoder, Rendered
 from lora_bridge.data.order import permutation
+from lora_bridge.data.parts import Part
 from lora_bridge.data.report import Report, Unused, located
 from lora_bridge.data.row_type import Example, Item, RowType
 from lora_bridge.data.rows import RowError
-from lora_bridge.data.sources import DatasetSource, FileSource, Source, find_sources
+from lora_bridge.data.sources import DatasetSource, FileSource, Source
 from lora_bridge.data.store import Record, Store, cached_store
 from lora_bridge.data.template import Template
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import DataSection
 from lora_bridge.terminal import show
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 TOO_LONG = "too long"
 NOTHING_TO_SUPERVISE = "with nothing to supervise"
@@ -160,15 +158,10 @@ def _records(
 
 
 def load_splits(
-    row_type: RowType[Any, Item],
-    section: DataSection,
-    tokenizer: "PreTrainedTokenizerBase",
-    stop_token_ids: Collection[int] = (),
-) -> tuple[Split[Item], Split[Item] | None]:
-    """Returns the training split, and the held-out split if the recipe asks for one."""
-    train_source, eval_source = find_sources(section)
-    template = Template(section, tokenizer, stop_token_ids)
-    encoder = Encoder(tokenizer)
+    row_type: RowType[Any, Item], part: Part, template: Template, encoder: Encoder
+) -> tuple[Split[Item] | None, Split[Item] | None]:
+    """Returns the part's training split and its held-out split, where it has them."""
+    section = part.section
     settings = [
         row_type.cache_name,
         section.model_dump(include=_KEYS_THAT_CHANGE_TOKENS),
@@ -191,10 +184,10 @@ def load_splits(
         texts = (store.report.counts_text(row_type.always_reported, name), store.report.unused_text())
         return Split(store, range(len(store)), row_type.from_record, *texts, name, store.fingerprint)
 
-    train = load(train_source, None)
-    if eval_source is not None:
-        return train, load(eval_source, section.eval_rows)
-    return _hold_out(train, section.eval_rows) if section.eval_rows else (train, None)
+    train = load(part.train, None) if part.train else None
+    if part.held_out is not None:
+        return train, load(part.held_out, section.eval_rows)
+    return _hold_out(train, section.eval_rows) if train and section.eval_rows else (train, None)
 
 
 def _hold_out(whole: Split[Item], count: int) -> tuple[Split[Item], Split[Item]]:
@@ -203,7 +196,10 @@ def _hold_out(whole: Split[Item], count: int) -> tuple[Split[Item], Split[Item]]
     They are drawn at random, since the data may be sorted, but with a fixed seed, so every run holds out the same.
     """
     if count >= len(whole):
-        raise UserError(f"data.eval_rows is {count}, which leaves none of the {len(whole)} rows to train on. Lower it.")
+        raise UserError(
+            f"data.eval_rows is {count}, which leaves none of the {len(whole)} rows of {whole._source} to train on. "
+            "Lower it."
+        )
     order = permutation(len(whole), 0, 0)
 
     def part(indices: NDArray[np.integer], name: str, counts_text: str) -> Split[Item]:

@@ -21,7 +21,6 @@ _OTHER_TOOLS_NAMES = {
     "target_modules": "lora.targets",
     "learning_rate": "train.lr",
     "max_steps": "train.steps",
-    "epochs": "train.steps",
     "global_batch_size": "train.batch_size",
     "gradient_checkpointing": "train.recompute",
     "model_name_or_path": "model.path",
@@ -110,15 +109,17 @@ def _union_members(annotation: Any) -> list[Any]:
     return [annotation]
 
 
-def _keys_of(section: type[Section], prefix: str = "") -> Iterator[RecipeKey]:
+def keys_of(section: type[Section], prefix: str = "") -> Iterator[RecipeKey]:
+    """Yields the keys of `section` and of the sections inside it."""
     for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _keys_of(field.annotation, f"{prefix}{name}.")
+        first = _union_members(field.annotation)[0]
+        if get_origin(first) is None and isinstance(first, type) and issubclass(first, Section):
+            yield from keys_of(first, f"{prefix}{name}.")
         else:
             yield RecipeKey(prefix + name, field)
 
 
-KEYS = {key.name: key for key in _keys_of(Recipe)}
+KEYS = {key.name: key for key in keys_of(Recipe)}
 SECTIONS = {name.rpartition(".")[0] for name in KEYS} - {""}
 
 

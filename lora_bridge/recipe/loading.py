@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lora_bridge.errors import UserError
+from lora_bridge.recipe.data_path import DATA_PATH, parse_data_path, read_data_path
 from lora_bridge.recipe.keys import KEYS, SECTIONS, RecipeKey, describe_unknown, mapping_that_holds
 from lora_bridge.recipe.locations import (
     INPUT_PATH_KEYS,
@@ -30,6 +31,8 @@ MAX_PROBLEMS = 50
 _OUTPUT_PATH_KEYS = ("output_dir", "rollout.adapter_dir")
 _COLUMN_KEYS = [name for name in KEYS if name.startswith("data.columns.")]
 _SOURCE_KEYS = ["data.subset", "data.split", "data.eval_split", *_COLUMN_KEYS]
+# Each of these says how long a run is, so setting one clears the other.
+_RIVALS = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 
 
 def load_recipe(
@@ -47,6 +50,7 @@ def load_recipe(
         builder.add_file(path)
         name = re.sub(r"(\.ya?ml|\.json)?(\.gz)?$", "", path.name, flags=re.I)
         builder.values.setdefault("output_dir", absolute(f"runs/{name}"))
+    builder.set_in_layer.clear()
     for override in overrides:
         with builder.collect_errors():
             builder.add_override(override)
@@ -68,6 +72,7 @@ class _RecipeBuilder:
         # For each key, where it was set (for messages), and the folder that its relative paths start from.
         self.origins: dict[str, tuple[str, Path | None]] = {}
         self.problems: list[str] = []
+        self.set_in_layer: set[str] = set()  # the keys that the present file, or the command line, has set
 
     @contextmanager
     def collect_errors(self, where: str = "") -> Iterator[None]:
@@ -93,6 +98,7 @@ class _RecipeBuilder:
             with self.collect_errors(f"{path}, extends"):
                 self._add_parent(parent, (*descendants, path))
             self.values.pop("output_dir", None)
+        self.set_in_layer.clear()
         lines: dict[str, int] = {}
         for name, value, line in _flatten(document):
             where = f"{path}, line {line}"
@@ -116,7 +122,9 @@ class _RecipeBuilder:
         if name in ("extends", "format_version"):
             raise UserError(f"{where}: only a file can set this key. Choose the recipe with --recipe.")
         value: Any = Unquoted(text)
-        if name in KEYS:
+        if name == DATA_PATH:
+            value = parse_data_path(text)
+        elif name in KEYS:
             value = KEYS[name].parse_override(text)
         elif text.startswith(("{", "[", "'", '"')):
             value = parse_yaml(text, where)
@@ -143,6 +151,15 @@ class _RecipeBuilder:
                 where, folder = self.origins[name]
                 with self.collect_errors(where):
                     self.values[name] = resolve_input(self.values[name], folder)
+        if isinstance(self.values.get(DATA_PATH), list):
+            where, folder = self.origins[DATA_PATH]
+            with self.collect_errors(where):
+                for source in self.values[DATA_PATH]:
+                    source |= {
+                        key: resolve_input(source[key], folder) for key in ("path", "eval_path") if source.get(key)
+                    }
+        if not any(map(self.values.get, _RIVALS)):
+            self._unset(_RIVALS)
         # After another mistake, a key may be missing only because it was mistyped or its file unreadable.
         if not self.problems:
             self.problems = [
@@ -182,7 +199,7 @@ class _RecipeBuilder:
             raise UserError(_describe_section(name))
         if name in KEYS:
             key = KEYS[name]
-            value = key.read(value)
+            value = read_data_path(value) if name == DATA_PATH else key.read(value)
             if key.kinds == {dict} and value:
                 value = self._current_entries(key) | value
         elif holder := mapping_that_holds(name):
@@ -194,13 +211,22 @@ class _RecipeBuilder:
             if "\0" in value:
                 raise UserError(f"{name} has a null character. Put single quotes around a value with backslashes.")
             value = absolute(value)
-        if name == "data.path" and value != self.values.get(name) and not is_shipped_folder(folder):
+        if name in _RIVALS and value is not None:
+            self._clear_rival(name)
+        if name == DATA_PATH and value != self.values.get(name) and not is_shipped_folder(folder):
             # What a shipped recipe says of its own data is not true of the user's.
             self._unset([k for k in _SOURCE_KEYS if k in self.origins and is_shipped_folder(self.origins[k][1])])
         if key.name == "grpo.reward":
             value = resolve_reward(value, folder)
         self.values[key.name] = value
         self.origins[key.name] = (where, folder)
+        self.set_in_layer.add(key.name)
+
+    def _clear_rival(self, name: str) -> None:
+        rival = _RIVALS[name]
+        if rival in self.set_in_layer and self.values[rival] is not None:
+            raise UserError(f"{rival} and {name} both say how long to train. Remove one, or set it to null.")
+        self.values[rival] = None
 
     def _unset(self, names: Iterable[str]) -> None:
         for name in names:

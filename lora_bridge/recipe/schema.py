@@ -10,6 +10,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
@@ -19,6 +21,7 @@ LossForm = Literal["grpo", "dapo", "dr_grpo", "gspo"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 # These limits are far above any real run. They turn a slip of the keyboard into an error, in place of a hang.
+MAX_STEPS = 10_000_000_000
 _MAX_SAMPLES_PER_STEP = 10_000_000
 _Rank = Annotated[int, Field(gt=0, le=65_536)]
 _Count = Annotated[int, Field(gt=0, le=1_000_000)]
@@ -60,8 +63,32 @@ class ColumnsSection(Section):
     label: str | None = None
 
 
-class DataSection(Section):
+class SourceSection(Section):
+    """One entry of a list in `data.path`. A key that is None has the value that the `data` section gives it."""
+
     path: str
+    weight: Annotated[float, Field(gt=0, le=1_000_000)] = 1.0
+    name: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    eval_path: str | None = None
+    eval_split: str | None = None
+    eval_rows: NonNegativeInt | None = None
+    columns: ColumnsSection | None = None
+    system_prompt: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @model_serializer(mode="wrap")
+    def _without_unset_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value is not None}
+
+
+class DataSection(Section):
+    path: str | list[SourceSection]
     subset: str | None = None
     split: str = "train"
     eval_path: str | None = None
@@ -76,14 +103,29 @@ class DataSection(Section):
     shuffle: bool = True
     allow_change: bool = False
 
+    @property
+    def sources(self) -> list[SourceSection]:
+        """The entries of `path`, as a list even if it is one path."""
+        return [SourceSection(path=self.path)] if isinstance(self.path, str) else self.path
+
+    def for_source(self, source: SourceSection) -> "DataSection":
+        """Returns the section that reads this source alone. Its `eval_rows: 0` holds nothing out."""
+        own = {key: value for key, value in source if value is not None and key not in ("weight", "name")}
+        section = self.model_copy(update=own)
+        return section.without_held_out() if source.eval_rows == 0 else section
+
+    def without_held_out(self) -> "DataSection":
+        return self.model_copy(update={"eval_path": None, "eval_split": None, "eval_rows": None})
+
 
 class TrainSection(Section):
-    steps: Annotated[int, Field(gt=0, le=10_000_000_000)] = 100
+    steps: Annotated[int, Field(gt=0, le=MAX_STEPS)] | None = 100  # Loading makes it None if `epochs` is set.
+    epochs: Annotated[float, Field(gt=0, le=MAX_STEPS)] | None = None
     batch_size: _Count = 32
     micro_batch_size: PositiveInt = 1
     lr: NonNegativeFloat = 1e-4
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: NonNegativeInt | Fraction = 0
     min_lr: NonNegativeFloat = 0.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
@@ -96,6 +138,18 @@ class TrainSection(Section):
     save_every: PositiveInt = 50
     keep_checkpoints: PositiveInt = 2
     max_skipped_steps: PositiveInt = 5
+    keep_best: bool = False
+    patience: PositiveInt | None = None
+    stop_at: float | None = None
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether the run writes best/. One that stops for lack of progress always does, as its last step is worse."""
+        return self.keep_best or self.patience is not None
+
+    @property
+    def watches_held_out(self) -> bool:
+        return self.keeps_best or self.stop_at is not None
 
 
 class ParallelSection(Section):

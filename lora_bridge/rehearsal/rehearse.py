@@ -66,9 +66,11 @@ def rehearse_recipe(recipe: Recipe) -> int:
 
 
 def _has_local_data(recipe: Recipe) -> bool:
-    """Returns whether data.path names a file, not a Hub dataset. A missing file counts, so that it is reported."""
-    path = recipe.data.path
-    return Path(path).exists() or Path(path).is_absolute() or bool(re.search(r"\.(jsonl?|csv|tsv|parquet|gz)$", path))
+    """Returns whether data.path names only files, and no Hub dataset. A missing file counts, so that it is reported."""
+    paths = [source.path for source in recipe.data.sources]
+    return all(
+        Path(p).exists() or Path(p).is_absolute() or re.search(r"\.(jsonl?|csv|tsv|parquet|gz)$", p) for p in paths
+    )
 
 
 def _num_layers(recipe: Recipe, config: PretrainedConfig, layout: MegatronSettings) -> int:
@@ -85,6 +87,8 @@ def _miniature_recipe(recipe: Recipe, folder: Path) -> Recipe:
     values = recipe.model_dump() | {"output_dir": str(folder), "log": {}}
     if not _has_local_data(recipe):
         values["data"] = {"path": "generated:mixed"}
+    elif not isinstance(recipe.data.path, str):
+        values["data"]["path"] = [source | {"eval_rows": 0} for source in values["data"]["path"]]
     micro_batch_size = min(recipe.train.micro_batch_size, 2)
     batch_size = min(recipe.train.batch_size, 2 * micro_batch_size * launch_size())
     no_held_out_data = {"eval_path": None, "eval_split": None, "eval_rows": None}
@@ -93,7 +97,7 @@ def _miniature_recipe(recipe: Recipe, folder: Path) -> Recipe:
         # The oracle cannot draw the same dropout masks, and a real adapter does not fit the miniature.
         "lora": {"dropout": 0.0, "init_from": None},
         "data": {"max_length": _MAX_LENGTH, "too_long": "truncate", "chat_template": None, **no_held_out_data},
-        "train": {"steps": _STEPS, "batch_size": batch_size, "micro_batch_size": micro_batch_size},
+        "train": {"steps": _STEPS, "epochs": None, "batch_size": batch_size, "micro_batch_size": micro_batch_size},
     }
     small = _overridden(Recipe.model_validate(values), for_any_task)
     return _overridden(small, task_of(recipe).miniature(small))

@@ -19,6 +19,7 @@ from lora_bridge.run_dir.saved_recipe import RECIPE_FILE
 from lora_bridge.terminal import show
 
 ADAPTER_FOLDER = "adapter"
+BEST_FOLDER = "best"
 METRICS_FILE = "metrics.jsonl"
 SAMPLES_FILE = "samples.jsonl"
 _STEP_LOGS = (METRICS_FILE, SAMPLES_FILE)
@@ -119,18 +120,18 @@ def sync_logs(folder: Path) -> None:
             os.fsync(file.fileno())
 
 
-def publish_adapter(folder: Path, checkpoint: Path, step: int) -> None:
-    """Copies the checkpoint's adapter to adapter/, and marks the run as finished.
+def publish_adapter(folder: Path, checkpoint: Path, step: int, name: str = ADAPTER_FOLDER) -> None:
+    """Copies the checkpoint's adapter to the subfolder `name`. In adapter/, that marks the run as finished.
 
     An earlier adapter stays until the copy is whole.
     """
     from lora_bridge.formats.files import CARD_FILE, CONFIG_FILE, TEMPLATE_FILE, WEIGHTS_FILE  # This imports torch.
     from lora_bridge.formats.replacing import staged_adapter
 
-    optional = [name for name in (TEMPLATE_FILE, CARD_FILE) if (checkpoint / name).exists()]
-    with staged_adapter(folder / ADAPTER_FOLDER) as staging:
-        for name in (CONFIG_FILE, WEIGHTS_FILE, *optional):
-            shutil.copyfile(checkpoint / name, staging / name)
+    optional = [file for file in (TEMPLATE_FILE, CARD_FILE) if (checkpoint / file).exists()]
+    with staged_adapter(folder / name) as staging:
+        for file in (CONFIG_FILE, WEIGHTS_FILE, *optional):
+            shutil.copyfile(checkpoint / file, staging / file)
         (staging / _FINISHED_FILE).write_text(json.dumps({"format_version": 1, "step": step}) + "\n")
 
 

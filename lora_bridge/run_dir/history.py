@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -41,15 +42,21 @@ def newest_checkpoint(output_dir: Path, *, verify: bool = True) -> tuple[Checkpo
     return None, damaged
 
 
-def set_aside(folder: Path) -> None:
-    """Renames a damaged checkpoint, to free its name. It is kept, since the disk's fault may be temporary."""
-    names = (folder.with_name(f"{folder.name}.damaged-{number}") for number in count(1))
-    folder.rename(next(name for name in names if not name.exists()))
+def set_aside(folder: Path, why: str) -> Path:
+    """Renames a folder to NAME.WHY-1 or the next free number, and returns that. It frees the name and loses nothing."""
+    names = (folder.with_name(f"{folder.name}.{why}-{number}") for number in count(1))
+    return folder.rename(next(name for name in names if not name.exists()))
 
 
 def keep_newest(output_dir: Path, number: int) -> None:
-    """Removes all but the newest `number` checkpoints."""
-    for _, folder in _newest_first(output_dir)[number:]:
+    """Removes all but the newest `number` checkpoints, and those from which a resumed run would take its best/."""
+    checkpoints = _newest_first(output_dir)
+    best_steps = set()
+    for _, folder in checkpoints[:number]:
+        with suppress(DamagedCheckpointError):
+            if best := read_manifest(folder).best:
+                best_steps.add(best.step)
+    for folder in [folder for step, folder in checkpoints[number:] if step not in best_steps]:
         # Renamed first, so that a kill leaves something that the next start sweeps up, not a damaged checkpoint.
         shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial-removed")), ignore_errors=True)
 

@@ -25,6 +25,19 @@ class RunIdentity(BaseModel, frozen=True):
     base_fingerprint: str | None = None
     fields_fingerprint: str | None = None  # of the columns that a reward function can read
     data_version: int = 1  # of the rules by which rows became tokens
+    num_steps: int | None = None  # which train.epochs leaves open until the data is read
+    best_fingerprint: str | None = None  # of how the best held-out result is measured and kept, if it is followed
+
+
+class BestResult(BaseModel, frozen=True):
+    """The best held-out result of a run so far, and the evaluations that have not beaten it."""
+
+    step: int
+    metric: str
+    value: float
+    higher_is_better: bool
+    last_evaluated: int
+    evaluations_since: int = 0
 
 
 class Manifest(BaseModel, frozen=True):
@@ -34,12 +47,13 @@ class Manifest(BaseModel, frozen=True):
     last_good_step: int  # The steps after this one were skipped.
     num_updates: int
     run: RunIdentity
+    best: BestResult | None = None
     files: dict[str, str] = {}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Writes checkpoint.json, with the checksum of every file that is already in `folder`."""
-    files = {path.name: _file_checksum(path) for path in sorted(folder.iterdir())}
+    """Writes checkpoint.json, with the checksum of every file that is already in `folder`, unless it has its own."""
+    files = manifest.files or {path.name: _file_checksum(path) for path in sorted(folder.iterdir())}
     content = manifest.model_dump() | {"files": files}
     document = {"format_version": FORMAT_VERSION, "sha256": _checksum(content), "checkpoint": content}
     (folder / MANIFEST_FILE).write_text(json.dumps(document, indent=2) + "\n")

@@ -10,6 +10,7 @@ from typing import Any
 
 from lora_bridge.distributed import World
 from lora_bridge.errors import UserError
+from lora_bridge.formats.staging import staged_folder
 from lora_bridge.recipe.schema import LogSection, Recipe
 from lora_bridge.run_dir.folder import METRICS_FILE, SAMPLES_FILE, writing_to
 
@@ -50,6 +51,11 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return lines
 
 
+def _as_line(metrics: Mapping[str, float | None]) -> str:
+    # JSON has no NaN or infinity.
+    return json.dumps({name: x if x is not None and math.isfinite(x) else None for name, x in metrics.items()}) + "\n"
+
+
 class MetricsLog(ExitStack):
     """Writes step metrics. It opens nothing until asked, so every rank can hold one that only the first uses."""
 
@@ -66,13 +72,22 @@ class MetricsLog(ExitStack):
             self._add_wandb()
 
     def write(self, metrics: Mapping[str, float]) -> None:
-        # JSON has no NaN or infinity.
-        line = json.dumps({name: x if math.isfinite(x) else None for name, x in metrics.items()})
         with writing_to(self.folder):
             with (self.folder / METRICS_FILE).open("a", encoding="utf-8") as file:
-                file.write(line + "\n")
-            for tracker in self.trackers:
-                tracker({name: value for name, value in metrics.items() if name != "step"}, int(metrics["step"]))
+                file.write(_as_line(metrics))
+            self._track(metrics)
+
+    def amend(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Adds `metrics` to the line that `step` already has."""
+        lines = [line | dict(metrics) if line["step"] == step else line for line in read_metrics(self.folder)]
+        with writing_to(self.folder):
+            with staged_folder(self.folder) as staging:
+                (staging / METRICS_FILE).write_text("".join(map(_as_line, lines)), encoding="utf-8")
+            self._track({"step": step, **metrics})
+
+    def _track(self, metrics: Mapping[str, float]) -> None:
+        for tracker in self.trackers:
+            tracker({name: value for name, value in metrics.items() if name != "step"}, int(metrics["step"]))
 
     def _add_tensorboard(self, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter

@@ -6,10 +6,13 @@ from pathlib import Path
 
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import Recipe
+from lora_bridge.run_dir.best import stop_reason
 from lora_bridge.run_dir.changes import ALLOW_DATA_CHANGE, changed_settings, conflicts, data_change, recipe_settings
 from lora_bridge.run_dir.folder import ADAPTER_FOLDER, claim_folder, finished_step, refuse_foreign_logs
 from lora_bridge.run_dir.history import CHECKPOINTS_FOLDER, Checkpoint, newest_checkpoint
-from lora_bridge.run_dir.manifest import RunIdentity
+from lora_bridge.run_dir.manifest import BestResult, RunIdentity
+
+_LENGTH_KEYS = ("train.steps", "train.epochs")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,21 @@ class EarlierRun:
     def step(self) -> int:
         return self.checkpoint.manifest.step
 
+    def best(self, now: RunIdentity) -> BestResult | None:
+        """Returns the best held-out result so far, unless the run `now` measures it in another way."""
+        manifest = self.checkpoint.manifest
+        return manifest.best if manifest.run.best_fingerprint == now.best_fingerprint else None
+
+    def last_step(self, now: RunIdentity) -> int | None:
+        """Returns the step at which the run `now` ends, as far as that is known: this one, if it has stopped early."""
+        return self.step if stop_reason(self.best(now), now.settings) else now.num_steps
+
+    def how_to_continue(self, now: RunIdentity) -> str:
+        """Says what to change so that a finished run goes on."""
+        if stop_reason(self.best(now), now.settings):
+            return "Change train.patience or train.stop_at to continue it"
+        return f"Raise {_length_key(now)} to continue it"
+
     def changes(self, now: RunIdentity) -> dict[str, str]:
         """Returns a line for each setting that differs, and under "data" one for the training data."""
         before = self.checkpoint.manifest.run
@@ -42,17 +60,18 @@ class EarlierRun:
             if data_change(before, now) in lines:
                 fix += f", add {ALLOW_DATA_CHANGE}=true to continue on this data with the step and optimizer state"
             raise _refusal(f"{self.folder} holds another run:", lines, fix)
-        steps = now.settings["train.steps"]
         reached = max(self.step, self.finished_step)
-        if steps < reached:
+        if now.num_steps is not None and now.num_steps < reached:
+            key = _length_key(now)
+            length = f"is {now.num_steps}" if key == "train.steps" else f"makes {now.num_steps} steps"
             raise UserError(
-                f"The run in {self.folder} has reached step {reached}, and train.steps is {steps}. "
-                "Raise train.steps, or choose another output_dir."
+                f"The run in {self.folder} has reached step {reached}, and {key} {length}. "
+                f"Raise {key}, or choose another output_dir."
             )
-        lines = [line for key, line in self.changes(now).items() if key != "train.steps"]
-        if steps == self.finished_step and lines:
+        lines = [line for key, line in self.changes(now).items() if key not in _LENGTH_KEYS]
+        if self.last_step(now) == self.finished_step and lines:
             heading = f"{self.folder} holds a finished run with other settings:"
-            raise _refusal(heading, lines, "Raise train.steps to continue it")
+            raise _refusal(heading, lines, self.how_to_continue(now))
 
 
 def find_earlier_run(folder: Path, *, verify: bool = True) -> EarlierRun | None:
@@ -81,7 +100,12 @@ def check_output_dir(recipe: Recipe) -> None:
         earlier = find_earlier_run(folder, verify=False)
     if earlier is not None:
         base = earlier.checkpoint.manifest.run.base_fingerprint  # Taken as unchanged until it is read.
-        earlier.require_continuation(RunIdentity(settings=recipe_settings(recipe), base_fingerprint=base))
+        now = RunIdentity(settings=recipe_settings(recipe), base_fingerprint=base, num_steps=recipe.train.steps)
+        earlier.require_continuation(now)
+
+
+def _length_key(run: RunIdentity) -> str:
+    return "train.epochs" if run.settings["train.epochs"] else "train.steps"
 
 
 def _refusal(heading: str, lines: list[str], fix: str) -> UserError:

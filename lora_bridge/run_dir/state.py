@@ -23,7 +23,7 @@ from lora_bridge.formats.staging import staged_folder
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.run_dir.folder import sync_logs, writing_to
 from lora_bridge.run_dir.history import Checkpoint, checkpoint_folder, keep_newest
-from lora_bridge.run_dir.manifest import Manifest, RunIdentity, write_manifest
+from lora_bridge.run_dir.manifest import BestResult, Manifest, RunIdentity, read_manifest, write_manifest
 from lora_bridge.run_dir.training_record import training_record
 from lora_bridge.spec import is_moe
 
@@ -75,15 +75,29 @@ class Checkpointer:
         self.step = self.last_good_step = 0
         self._other_adapters = {f"{name}.safetensors": name for name in other_adapters}
 
-    def save(self, step: int, last_good_step: int) -> None:
+    def save(self, step: int, last_good_step: int, best: BestResult | None = None) -> None:
         weights = self.engine.weights()
         optimizer = self.engine.optimizer_state()
         other_files = {_FIRST_MOMENTS_FILE: optimizer.first_moments, _SECOND_MOMENTS_FILE: optimizer.second_moments}
         other_files |= {file: self.engine.weights(name) for file, name in self._other_adapters.items()}
-        manifest = Manifest(step=step, last_good_step=last_good_step, num_updates=optimizer.num_updates, run=self.run)
+        manifest = Manifest(
+            step=step, last_good_step=last_good_step, num_updates=optimizer.num_updates, run=self.run, best=best
+        )
         self.ranks.on_first(lambda: self._write(manifest, weights, other_files))
         self.step = step
         self.last_good_step = last_good_step
+
+    def amend(self, best: BestResult | None) -> None:
+        """Records an evaluation of the newest checkpoint's step that came after it was saved."""
+        output_dir = Path(self.recipe.output_dir)
+        folder = checkpoint_folder(output_dir, self.step)
+
+        def write() -> None:
+            manifest = read_manifest(folder).model_copy(update={"best": best, "run": self.run})
+            with writing_to(output_dir), staged_folder(folder) as staging:
+                write_manifest(staging, manifest)
+
+        self.ranks.on_first(write)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         folder = checkpoint.folder

@@ -14,7 +14,7 @@ from lora_bridge.run_dir.changes import recipe_settings
 INFERENCE_KEYS = ("model.dtype", "model.quantize", "data.system_prompt", "data.template_args")
 _RUN_KEYS = (
     *("task", "data.path", "data.subset", "data.max_length", "lora.init_from", "lora.dropout"),
-    *("train.batch_size", "train.lr", "train.schedule", "train.weight_decay", "train.seed"),
+    *("train.epochs", "train.batch_size", "train.lr", "train.schedule", "train.weight_decay", "train.seed"),
 )
 # Each of these counts for the task that its section is named after.
 _TASK_KEYS = (

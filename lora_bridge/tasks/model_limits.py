@@ -5,7 +5,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from lora_bridge.console import log
-from lora_bridge.data.splits import Split
+from lora_bridge.data.mixture import Mixture
 from lora_bridge.engines.huggingface.loading import load_config
 from lora_bridge.errors import UserError
 from lora_bridge.tasks.protocol import TaskContext
@@ -15,7 +15,7 @@ _STRETCHING = ("yarn", "linear", "dynamic")
 
 
 def check_rows_fit(
-    context: TaskContext, train: Split[Any], held_out: Split[Any] | None, *, max_new_tokens: int = 0
+    context: TaskContext, train: Mixture[Any], held_out: Mixture[Any] | None, *, max_new_tokens: int = 0
 ) -> None:
     """Refuses a token id that the embedding lacks, and warns of rows longer than the model's context.
 

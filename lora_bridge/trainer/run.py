@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lora_bridge.data.check import check_data
+from lora_bridge.data.parts import find_parts
 from lora_bridge.distributed import World, launch_rank
+from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import Recipe
-from lora_bridge.run_dir.folder import ADAPTER_FOLDER
+from lora_bridge.run_dir.folder import ADAPTER_FOLDER, BEST_FOLDER
 from lora_bridge.run_dir.metrics import check_trackers, read_metrics
 from lora_bridge.run_dir.resume import check_output_dir
 from lora_bridge.tasks import check_task_settings, task_of
@@ -25,11 +27,13 @@ class TrainResult:
     """What `train` returns. `metrics` has the lines of metrics.jsonl, one for each step, those of earlier starts too.
 
     `adapter` is the folder of the trained adapter. It is None if a signal that the program handles stopped the run.
+    `best_adapter` is the folder that `train.keep_best` writes, or None.
     """
 
     output_dir: Path
     adapter: Path | None
     metrics: list[dict[str, Any]]
+    best_adapter: Path | None = None
 
 
 def train(recipe: str | PathLike[str], overrides: Mapping[str, Any] | None = None) -> TrainResult:
@@ -51,7 +55,9 @@ def train(recipe: str | PathLike[str], overrides: Mapping[str, Any] | None = Non
         signal.raise_signal(status - 128)
     folder = Path(resolved.output_dir)
     metrics = World.current().on_first(lambda: read_metrics(folder))
-    return TrainResult(folder, None if status else folder / ADAPTER_FOLDER, metrics)
+    has_best = resolved.train.keeps_best and World.current().on_first((folder / BEST_FOLDER).is_dir)
+    best = folder / BEST_FOLDER if has_best else None
+    return TrainResult(folder, None if status else folder / ADAPTER_FOLDER, metrics, best)
 
 
 def run_recipe(recipe: Recipe) -> int:
@@ -79,6 +85,17 @@ def check_settings(recipe: Recipe) -> None:
 def _check_inputs(recipe: Recipe) -> None:
     check_settings(recipe)
     check_data(recipe.data, task_of(recipe).row_type)
+    parts = find_parts(recipe.data) if recipe.train.watches_held_out else []
+    if parts and not any(part.held_out or part.section.eval_rows for part in parts):
+        keys = [
+            f"train.{key}"
+            for key in ("keep_best", "patience", "stop_at")
+            if key in recipe.train.model_dump(exclude_defaults=True)
+        ]
+        raise UserError(
+            f"{keys[0]} goes by the held-out result, and there are no held-out rows. "
+            "Hold some out with data.eval_rows=100, or set data.eval_path or data.eval_split."
+        )
 
 
 def _choose_engine(recipe: Recipe) -> "EngineName":

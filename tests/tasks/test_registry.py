@@ -11,7 +11,8 @@ from lora_bridge.errors import UserError
 from lora_bridge.models.sites import AdapterInit
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.tasks import TASKS
-from lora_bridge.tasks.protocol import StepResult, Task
+from lora_bridge.tasks.protocol import StepResult
+from lora_bridge.tasks.sft.task import SftTask
 from tests.support.ranks import ROOT
 from tests.tiny_models import ragged_samples
 from tests.trainer.runs import Run, save_recipe
@@ -33,10 +34,9 @@ def test_no_code_branches_on_the_task():
     assert [path.name for path in sources if branch.search(path.read_text(encoding="utf-8"))] == []
 
 
-class LaggingTask(Task):
+class LaggingTask(SftTask):
     """Keeps the adapter of one step earlier under another name, and reports the gap between the two."""
 
-    fingerprint = "fixed"
     saved_adapters = ("previous",)
 
     def start(self, engine):
@@ -52,16 +52,13 @@ class LaggingTask(Task):
         )
         return StepResult({"loss": result.loss, "grad_norm": self.engine.optim_step(lr), **result.metrics}, 1)
 
-    def evaluate(self):
-        return {}
-
 
 def test_a_registered_task_gets_its_checks_and_resumes_with_its_own_adapters(run, monkeypatch):
     def check(recipe):
         if recipe.train.steps > 4:
             raise UserError("Too long for this task.")
 
-    monkeypatch.setitem(TASKS, "sft", replace(TASKS["sft"], build=lambda *_: LaggingTask(), check=check))
+    monkeypatch.setitem(TASKS, "sft", replace(TASKS["sft"], build=LaggingTask, check=check))
     with pytest.raises(UserError, match="Too long"):
         run.train()
     whole = Run(run.recipe_file, run.folder.with_name("whole")).train("train.steps=4")

@@ -18,7 +18,7 @@ from lora_bridge.data.order import batch_indices
 from lora_bridge.data.sft import load_sft_data
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import TrainSection
-from lora_bridge.trainer.loop import learning_rate
+from lora_bridge.trainer.schedule import Schedule
 from tests.tiny_models import plain_logprobs
 from tests.trainer.runs import Run, assert_identical
 
@@ -71,6 +71,7 @@ def test_grpo_keys_under_sft_get_a_warning(run, capsys):
     ("settings", "rates"),
     [
         ({}, [1, 1, 1, 1]),
+        ({"warmup_steps": 0.3}, [1 / 2, 1, 1, 1]),
         ({"warmup_steps": 8}, [1 / 8, 2 / 8, 3 / 8, 4 / 8]),
         ({"warmup_steps": 4, "schedule": "cosine"}, [1 / 4, 2 / 4, 3 / 4, 1]),
         ({"schedule": "linear", "min_lr": 0.2}, [1, 0.8, 0.6, 0.4]),
@@ -80,8 +81,8 @@ def test_grpo_keys_under_sft_get_a_warning(run, capsys):
     ],
 )
 def test_schedules(settings, rates):
-    train = TrainSection(steps=4, lr=1, **settings)
-    assert [learning_rate(train, step) for step in range(1, 5)] == pytest.approx(rates)
+    schedule = Schedule(TrainSection(steps=4, lr=1, **settings), rows_per_epoch=10)
+    assert [schedule.learning_rate(step) for step in range(1, 5)] == pytest.approx(rates)
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(run, before_step):
@@ -121,5 +122,5 @@ def test_a_terminal_gets_a_bar(run, monkeypatch):
         reader.join(60)
     os.close(screen)
     shown = re.sub(r"\x1b\[[\d;?]*\w", "", received.decode())
-    assert re.search(rf"━ 3/3 loss {run.column('loss')[-1]:.4f}  [\d,]+ tokens/s  0:00:00 left", shown)
+    assert re.search(rf"━ 3/3 loss {run.column('loss')[-1]:.4f}  epoch 0.04  [\d,]+ tokens/s  0:00:00 left", shown)
     assert "step 1/3" not in shown

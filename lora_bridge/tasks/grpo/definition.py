@@ -56,4 +56,7 @@ GRPO = TaskDefinition(
     sections=("grpo", "rollout"),
     check=_check,
     stall_reason=stall_reason,
+    best_metric="eval_reward",
+    higher_is_better=True,
+    best_metric_keys=("grpo.reward", "rollout.max_new_tokens"),
 )

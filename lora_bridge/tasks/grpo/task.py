@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from lora_bridge.console import log
-from lora_bridge.data.order import batch_indices
 from lora_bridge.data.prompts import Prompt, load_prompt_data
 from lora_bridge.engines.base import Engine
 from lora_bridge.engines.huggingface.loading import load_skeleton
@@ -34,7 +33,7 @@ _REFERENCE = "reference"
 _ROWS_CHECKED_FOR_LABELS = 100
 
 
-class GrpoTask(Task):
+class GrpoTask(Task[Prompt, Graded]):
     """Samples a group of answers to each prompt, in the engine or on a server, and learns from their rewards."""
 
     engine: Engine
@@ -43,8 +42,6 @@ class GrpoTask(Task):
     def __init__(self, recipe: Recipe, context: TaskContext) -> None:
         if recipe.grpo.routing_replay:
             find_routers(load_skeleton(context.source))  # Refuses a model that has none.
-        self.recipe = recipe
-        self.context = context
         rollout = recipe.rollout
         self.decoding = Decoding(
             rollout.max_new_tokens, context.stop_token_ids, rollout.temperature, recipe.grpo.routing_replay
@@ -55,17 +52,13 @@ class GrpoTask(Task):
             stack.callback(self.reward.close)
             if rollout.backend != "local":
                 self._server = stack.enter_context(closing(server_sampler(recipe, context.source, context.world)))
-            self.data = load_prompt_data(recipe.data, context.tokenizer)
+            super().__init__(recipe, context, load_prompt_data(recipe.data, context.tokenizer))
             self._check_labels()
             check_rows_fit(context, self.data.train, self.data.eval, max_new_tokens=rollout.max_new_tokens)
             self._resources = stack.pop_all()
-        self.fingerprint = self.data.train.fingerprint
         parts = [recipe.grpo.reward] if isinstance(recipe.grpo.reward, str) else recipe.grpo.reward
         if any(":" in part for part in parts):  # The built-in rewards read only the label.
             self.fields_fingerprint = self.data.train.fields_fingerprint
-        log(f"Training prompts: {self.data.train.summary()}")
-        if self.data.eval is not None:
-            log(f"Held-out prompts: {self.data.eval.summary()}")
 
     def connect(self) -> None:
         if self._server is not None:
@@ -85,10 +78,8 @@ class GrpoTask(Task):
 
     def train_step(self, step: int, lr: float) -> StepResult:
         train = self.recipe.train
-        rows = self.data.train
         size = self.recipe.grpo.group_size
-        indices = batch_indices(len(rows), train.batch_size, step, seed=train.seed, shuffle=self.recipe.data.shuffle)
-        prompts = [rows[index] for index in indices]
+        prompts = self.batch(step)
         seeds = np.random.SeedSequence([train.seed, step]).generate_state(len(prompts) * size).reshape(-1, size)
         start = time.perf_counter()
         groups = self._roll_out(prompts, seeds.tolist(), self.decoding)
@@ -105,19 +96,22 @@ class GrpoTask(Task):
             log(warning)
         return StepResult(metrics, sum(len(episode.sample) for group in episodes for episode in group))
 
-    def evaluate(self) -> dict[str, float]:
+    def score_held_out(self, rows: Sequence[Prompt]) -> list[Graded]:
         """Grades one greedy answer to each held-out prompt."""
-        if self.data.eval is None:
-            return {}
-        prompts = list(self.data.eval)
+        prompts = list(rows)
         greedy = replace(self.decoding, temperature=0, record_routes=False)
         graded = [item for (item,) in self._roll_out(prompts, [[0]] * len(prompts), greedy)]
         report_failures(graded, "to the held-out prompts")
+        return graded
+
+    def held_out_metrics(self, scores: Sequence[Graded]) -> dict[str, float]:
+        if all(item.score.error for item in scores):  # The reward failed on a whole source.
+            return {}
         reward = self.recipe.grpo.reward
         main_part = reward if isinstance(reward, str) else max(reward, key=reward.__getitem__)
-        metrics = _answer_metrics(graded)
+        metrics = _answer_metrics(scores)
         return {
-            "eval_accuracy": fmean(item.score.parts[main_part] >= 1 for item in graded if not item.score.error),
+            "eval_accuracy": fmean(item.score.parts[main_part] >= 1 for item in scores if not item.score.error),
             **{f"eval_{name}": metrics[name] for name in ("reward", "completion_length", "truncated")},
         }
 
@@ -146,11 +140,13 @@ class GrpoTask(Task):
         return episodes
 
     def _check_labels(self) -> None:
-        for name, rows in (("training", self.data.train), ("held-out", self.data.eval)):
-            if self.reward.needs_label and rows and all(p.label is None for p in rows[:_ROWS_CHECKED_FOR_LABELS]):
-                raise UserError(
-                    f"grpo.reward needs labels, and the {name} rows have none. Name their column in data.columns.label."
-                )
+        for kind, mixture in (("training", self.data.train), ("held-out", self.data.eval)):
+            for source, rows in mixture.splits.items() if mixture and self.reward.needs_label else ():
+                if all(prompt.label is None for prompt in rows[:_ROWS_CHECKED_FOR_LABELS]):
+                    raise UserError(
+                        f"grpo.reward needs labels, and the {kind} rows have none in {source}. "
+                        "Name their column in data.columns.label."
+                    )
 
 
 def _answer_metrics(graded: Sequence[Graded]) -> dict[str, float]:

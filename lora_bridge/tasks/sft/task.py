@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lora_bridge.console import log
-from lora_bridge.data.order import batch_indices
 from lora_bridge.data.sample import Sample
 from lora_bridge.data.sft import load_sft_data
 from lora_bridge.engines.base import Engine
@@ -35,60 +35,57 @@ def cross_entropy(samples: Sequence[Sample]) -> Loss:
     return lambda _, logprobs: -logprobs.sum() / num_tokens
 
 
-class SftTask(Task):
+class _RowLoss(NamedTuple):
+    total: float
+    num_tokens: int
+
+
+class SftTask(Task[Sample, _RowLoss]):
     """Trains on the supervised tokens of the data's rows, with one update a step."""
 
     engine: Engine
 
     def __init__(self, recipe: Recipe, context: TaskContext) -> None:
-        self.recipe = recipe
-        self.context = context
         self.tokenizer = context.tokenizer
         self.stop_token_ids = context.stop_token_ids
-        self.is_trained = False
-        self.data = load_sft_data(recipe.data, self.tokenizer, stop_token_ids=self.stop_token_ids)
-        self.fingerprint = self.data.train.fingerprint
-        log(f"Training data: {self.data.train.summary()}")
-        if self.data.eval is not None:
-            log(f"Held-out data: {self.data.eval.summary()}")
+        super().__init__(
+            recipe, context, load_sft_data(recipe.data, self.tokenizer, stop_token_ids=self.stop_token_ids)
+        )
         check_rows_fit(context, self.data.train, self.data.eval)
 
     def start(self, engine: Engine) -> None:
         self.engine = engine
-        rows = self.data.train[:_ROWS_CHECKED_FOR_STOPS]
+        rows = [row for split in self.data.train.splits.values() for row in split[:_ROWS_CHECKED_FOR_STOPS]]
         learnt = {token for row in rows for token in row.token_ids[row.supervised].tolist()}
         warn_of_untrained_stops(self.context, engine, learnt & self.stop_token_ids)
         self._show_answer("before training", with_prompt=True)
 
     def train_step(self, step: int, lr: float) -> StepResult:
-        train = self.recipe.train
-        rows = self.data.train
-        indices = batch_indices(len(rows), train.batch_size, step, seed=train.seed, shuffle=self.recipe.data.shuffle)
-        samples = [rows[index] for index in indices]
+        samples = self.batch(step)
         num_tokens = sum(sample.num_supervised for sample in samples)
         scores = self.engine.forward_backward(samples, cross_entropy(samples)).scores
         grad_norm = self.engine.optim_step(lr)
-        self.is_trained = step == train.steps
         metrics = {"loss": _total_loss(scores) / num_tokens, "grad_norm": grad_norm, "tokens": num_tokens}
         return StepResult(metrics, sum(map(len, samples)))
 
-    def evaluate(self) -> dict[str, float]:
-        if self.is_trained:  # The loop evaluates after the last step, outside that step's time.
-            self._show_answer("after training", with_prompt=False)
-        rows = self.data.eval
-        if rows is None:
-            return {}
+    def score_held_out(self, rows: Sequence[Sample]) -> list[_RowLoss]:
         progress = WorkProgress("Held-out loss", len(rows), "rows")
         rows_at_once = _EVAL_MICRO_BATCHES * self.recipe.train.micro_batch_size * self.engine.world.size
-        total = 0.0
-        num_supervised = num_processed = 0
+        losses = []
+        num_processed = 0
         for start in range(0, len(rows), rows_at_once):
             samples = rows[start : start + rows_at_once]
-            total += _total_loss(self.engine.forward(samples))
-            num_supervised += sum(sample.num_supervised for sample in samples)
+            scored = zip(samples, self.engine.forward(samples), strict=True)
+            losses += [_RowLoss(_total_loss([scores]), sample.num_supervised) for sample, scores in scored]
             num_processed += sum(map(len, samples))
             progress.update(start + len(samples), num_processed)
-        return {"eval_loss": total / num_supervised}
+        return losses
+
+    def held_out_metrics(self, scores: Sequence[_RowLoss]) -> dict[str, float]:
+        return {"eval_loss": sum(row.total for row in scores) / sum(row.num_tokens for row in scores)}
+
+    def finish(self) -> None:
+        self._show_answer("after training", with_prompt=False)
 
     def shorten_rows(self, max_length: int) -> None:
         self.data = replace(self.data, train=self.data.train.map(partial(_last_window, max_length)))

@@ -1,0 +1,38 @@
+"""What a finished run prints last: why it ended, where its adapters are, and the command to try next."""
+
+import shlex
+from pathlib import Path
+
+from lora_bridge.console import log
+from lora_bridge.recipe.schema import Recipe
+from lora_bridge.run_dir.best import stop_reason
+from lora_bridge.run_dir.folder import ADAPTER_FOLDER, BEST_FOLDER
+from lora_bridge.run_dir.history import newest_checkpoint
+from lora_bridge.run_dir.manifest import BestResult
+from lora_bridge.run_dir.metrics import read_metrics
+from lora_bridge.trainer.stalls import closing_warning
+
+
+def report_outcome(recipe: Recipe) -> None:
+    """Prints the closing lines from what is in `output_dir`, so a rerun of a finished run prints them too."""
+    folder = Path(recipe.output_dir)
+    steps = read_metrics(folder)
+    last, _ = newest_checkpoint(folder, verify=False)
+    best = last.manifest.best if last else None
+    reason = stop_reason(best, last.manifest.run.settings) if last else None
+    if last and reason and last.manifest.step != last.manifest.run.num_steps:
+        log(f"Stopped early, after step {last.manifest.step}: {reason}.")
+    adapter = folder / ADAPTER_FOLDER
+    log(f"The adapter is in {adapter}")
+    if best and recipe.train.keeps_best:
+        adapter = folder / BEST_FOLDER
+        log(f"The best one, of step {best.step} with {best.metric} {best.value:.4f}, is in {adapter}")
+        _warn_if_no_gain(best, steps[0].get(f"initial_{best.metric}") if steps else None)
+    log(f"To try it: lora-bridge chat {shlex.quote(str(adapter))}")
+    if warning := closing_warning(recipe, steps):
+        log(warning)
+
+
+def _warn_if_no_gain(best: BestResult, initial: float | None) -> None:
+    if initial is not None and (best.value <= initial if best.higher_is_better else best.value >= initial):
+        log(f"warning: That is no better than before training, when {best.metric} was {initial:.4f}.")
