@@ -1,9 +1,11 @@
-"""A grouped GEMM with frozen expert weights, which it reads as they are stored: in MXFP4, or in a plain dtype.
+"""A grouped GEMM with frozen expert weights, which it reads as they are stored: packed, or in a plain dtype.
 
 The offsets are read on the device, so the host never waits. An adapter's B can be applied in the same launch.
 
 Shapes: T routed tokens, sorted by expert; E experts; I input features; O output features; R rank.
 """
+
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
@@ -13,6 +15,7 @@ from lora_bridge.adapters.grouped import LowRank
 from lora_bridge.ops.kernels import block_size, launching_on, rows_per_tile
 from lora_bridge.ops.kernels.grouped import find_tile
 from lora_bridge.ops.kernels.mxfp4 import decode_blocks
+from lora_bridge.ops.kernels.scaled import load_scaled_tile
 
 
 def plain_gemm(weight_EOI: Tensor, x_TI: Tensor, offsets_E: Tensor, low_rank: LowRank | None) -> Tensor:
@@ -31,11 +34,31 @@ def mxfp4_gemm(
 ) -> Tensor:
     """Multiplies by MXFP4 weights or, if `transposed`, by their transposes, as the backward pass does."""
     _, rows, blocks_per_row = scales.shape
-    # These strides count blocks. The axis along which a block's 32 values lie has a stride of 0.
-    strides = (rows * blocks_per_row, *((0, blocks_per_row) if transposed else (blocks_per_row, 0)))
-    out_features = 32 * blocks_per_row if transposed else rows
-    weights = (blocks.contiguous(), scales.contiguous())
-    return _launch(x_TI, *weights, out_features, strides, offsets_E, low_rank)
+    sizes = _packed_sizes(rows, 32 * blocks_per_row, transposed)
+    return _launch(x_TI, blocks.contiguous(), scales.contiguous(), *sizes, offsets_E, low_rank)
+
+
+def scaled_gemm(
+    codes: Tensor,
+    scales: Tensor,
+    levels: Tensor | None,
+    matrix_shape: Sequence[int],
+    block: tuple[int, int],
+    x_TI: Tensor,
+    offsets_E: Tensor,
+    low_rank: LowRank | None,
+    *,
+    transposed: bool,
+) -> Tensor:
+    """Multiplies by NF4 weights, whose codes index `levels`, or by FP8 weights, or by the transposes of either."""
+    sizes = _packed_sizes(matrix_shape[0], matrix_shape[1], transposed)
+    return _launch(x_TI, codes, scales, *sizes, offsets_E, low_rank, levels, block)
+
+
+def _packed_sizes(rows: int, columns: int, transposed: bool) -> tuple[int, tuple[int, int, int]]:
+    """Returns the output's width, and strides that count runs of 32 values. The axis that a run lies along gets 0."""
+    runs = columns // 32
+    return (columns, (rows * runs, 0, runs)) if transposed else (rows, (rows * runs, runs, 0))
 
 
 def _launch(
@@ -46,6 +69,8 @@ def _launch(
     strides: tuple[int, ...],
     offsets_E: Tensor,
     low_rank: LowRank | None,
+    levels: Tensor | None = None,
+    block: tuple[int, int] = (1, 32),
 ) -> Tensor:
     num_rows, in_features = x_TI.shape
     num_experts = len(offsets_E)
@@ -63,6 +88,7 @@ def _launch(
             x_TI.contiguous(),
             weight,
             scales,
+            levels,
             None if hidden_TR is None else hidden_TR.contiguous(),
             None if b_EOR is None else b_EOR.contiguous(),
             y_TO,
@@ -74,6 +100,8 @@ def _launch(
             STRIDE_E=strides[0],
             STRIDE_O=strides[1],
             STRIDE_I=strides[2],
+            SCALE_ROWS=block[0],
+            SCALE_RUNS=block[1] // 32,
             RANK=rank,
             B_STRIDE_E=0 if b_EOR is None or len(b_EOR) == 1 else out_features * rank,
             BLOCK_E=block_size(num_experts),
@@ -90,24 +118,46 @@ def _launch(
 def _load_packed_tile(
     packed,
     scales,
+    levels,
+    expert,
     first_row,
-    first_block,
-    NUM_ROWS,
-    BLOCKS_PER_ROW,
+    first_run,
+    NUM_ROWS: tl.constexpr,
+    RUNS_PER_ROW: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_RUNS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     dtype: tl.constexpr,
 ):
     """Decodes a tile of one expert's matrix, in the orientation in which it is stored."""
-    rows = (first_row + tl.arange(0, TILE_ROWS))[:, None]
-    blocks = (first_block + tl.arange(0, TILE_COLUMNS // 32))[None, :]
-    columns = (first_block * 16 + tl.arange(0, TILE_COLUMNS // 2))[None, :]
-    pairs_at = packed + rows * (BLOCKS_PER_ROW * 16) + columns
-    pairs = tl.load(pairs_at, mask=(rows < NUM_ROWS) & (columns < BLOCKS_PER_ROW * 16), other=0)
-    exponents = tl.load(
-        scales + rows * BLOCKS_PER_ROW + blocks, mask=(rows < NUM_ROWS) & (blocks < BLOCKS_PER_ROW), other=0
-    )
-    return decode_blocks(pairs, exponents, dtype)
+    if scales.dtype.element_ty == tl.float32:
+        tile = load_scaled_tile(
+            packed,
+            scales,
+            levels,
+            expert,
+            first_row,
+            first_run,
+            NUM_ROWS,
+            RUNS_PER_ROW,
+            SCALE_ROWS,
+            SCALE_RUNS,
+            TILE_ROWS,
+            TILE_COLUMNS,
+        ).to(dtype)
+    else:  # MXFP4, whose blocks are runs and whose scales are bytes
+        packed += expert * (NUM_ROWS * RUNS_PER_ROW) * 16
+        scales += expert * (NUM_ROWS * RUNS_PER_ROW)
+        rows = (first_row + tl.arange(0, TILE_ROWS))[:, None]
+        runs = (first_run + tl.arange(0, TILE_COLUMNS // 32))[None, :]
+        columns = (first_run * 16 + tl.arange(0, TILE_COLUMNS // 2))[None, :]
+        pairs_at = packed + rows * (RUNS_PER_ROW * 16) + columns
+        pairs = tl.load(pairs_at, mask=(rows < NUM_ROWS) & (columns < RUNS_PER_ROW * 16), other=0)
+        exponents_at = scales + rows * RUNS_PER_ROW + runs
+        exponents = tl.load(exponents_at, mask=(rows < NUM_ROWS) & (runs < RUNS_PER_ROW), other=0)
+        tile = decode_blocks(pairs, exponents, dtype)
+    return tile
 
 
 @triton.jit
@@ -115,6 +165,7 @@ def gemm_kernel(
     x_TI,
     weights,
     scales,
+    levels,
     hidden_TR,
     b_EOR,
     y_TO,
@@ -126,6 +177,8 @@ def gemm_kernel(
     STRIDE_E: tl.constexpr,
     STRIDE_O: tl.constexpr,
     STRIDE_I: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_RUNS: tl.constexpr,
     RANK: tl.constexpr,
     B_STRIDE_E: tl.constexpr,
     BLOCK_E: tl.constexpr,
@@ -155,9 +208,6 @@ def gemm_kernel(
 
         if scales is None:
             weights += expert * STRIDE_E
-        else:
-            weights += expert * STRIDE_E * 16
-            scales += expert * STRIDE_E
         for step in range((IN + BLOCK_I - 1) // BLOCK_I):
             ins = step * BLOCK_I + tl.arange(0, BLOCK_I)
             x = tl.load(x_TI + rows * IN + ins[:, None], mask=(rows < end) & (ins[:, None] < IN), other=0.0)
@@ -165,16 +215,15 @@ def gemm_kernel(
                 inside = (outs < OUT) & (ins[None, :] < IN)
                 weight = tl.load(weights + outs * STRIDE_O + ins[None, :] * STRIDE_I, mask=inside, other=0.0)
             elif STRIDE_I == 0:
-                first_block = step * (BLOCK_I // 32)
+                at = (expert, first_out, step * (BLOCK_I // 32))
                 weight = _load_packed_tile(
-                    weights, scales, first_out, first_block, OUT, STRIDE_O, BLOCK_O, BLOCK_I, x.dtype
+                    weights, scales, levels, *at, OUT, STRIDE_O, SCALE_ROWS, SCALE_RUNS, BLOCK_O, BLOCK_I, x.dtype
                 )
             else:
-                first_block = first_out // 32
-                weight = tl.trans(
-                    _load_packed_tile(
-                        weights, scales, step * BLOCK_I, first_block, IN, STRIDE_I, BLOCK_I, BLOCK_O, x.dtype
-                    )
+                at = (expert, step * BLOCK_I, first_out // 32)
+                stored = _load_packed_tile(
+                    weights, scales, levels, *at, IN, STRIDE_I, SCALE_ROWS, SCALE_RUNS, BLOCK_I, BLOCK_O, x.dtype
                 )
+                weight = tl.trans(stored)
             total = tl.dot(weight, x, total, input_precision="ieee")
         tl.store(y_TO + rows * OUT + outs, total.to(y_TO.dtype.element_ty), mask=(rows < end) & (outs < OUT))

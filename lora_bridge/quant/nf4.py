@@ -1,0 +1,75 @@
+"""Expert weights in NF4, QLoRA's 4-bit format, with the bytes and scales that bitsandbytes gives.
+
+An expert's [O, I] matrix is read row by row in blocks of 64 values. A block's scale is its largest magnitude, and each
+value is the nearest of 16 levels, high nibble first. The scales are not quantised again.
+
+Shapes: O output features; I input features; C bytes of codes in one expert; B its blocks.
+"""
+
+from functools import cache
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from lora_bridge.errors import UserError
+from lora_bridge.quant.scaled import ScaledStack, fast_paths
+
+_BLOCK = 64
+# Quantiles of the normal distribution, from appendix E of the QLoRA paper.
+_LEVELS = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+
+
+def _example(device: torch.device, dtype: torch.dtype, block: tuple[int, int]) -> ScaledStack:
+    weight_EOI = torch.randn(3, 160, 3 * block[1], generator=torch.Generator().manual_seed(0), device="cpu")
+    return Nf4Stack.quantize(weight_EOI, dtype, device, part_rows=160)
+
+
+class Nf4Stack(ScaledStack):
+    unpacking, gemm = fast_paths("NF4", _example, (1, _BLOCK))
+
+    @classmethod
+    def empty(cls, shape: torch.Size, dtype: torch.dtype, device: torch.device, part_rows: int) -> Self:
+        num_experts, out_features, in_features = shape
+        if part_rows * in_features % _BLOCK:
+            raise UserError(
+                f"NF4 needs whole blocks of {_BLOCK} values, and this model's experts are {part_rows} x {in_features}. "
+                "Set model.quantize to fp8 or null."
+            )
+        size = out_features * in_features
+        codes_EC = torch.empty(num_experts, size // 2, dtype=torch.uint8, device=device)
+        scales_EB = torch.empty(num_experts, size // _BLOCK, dtype=torch.float32, device=device)
+        return cls(shape, dtype, codes_EC, scales_EB, (1, _BLOCK))
+
+    def kernel_levels(self) -> Tensor:
+        return _levels(self.device)
+
+    def _encode(self, weight_OI: Tensor, codes_C: Tensor, scales: Tensor) -> None:
+        blocks = weight_OI.view(-1, _BLOCK)
+        scales.copy_(blocks.abs().amax(1))
+        # Dividing would round differently from bitsandbytes, which multiplies by the reciprocal.
+        scaled = blocks * scales.clamp(min=1e-38).reciprocal()[:, None]
+        levels = _levels(self.device)
+        codes = torch.bucketize(scaled.flatten(), (levels[:-1] + levels[1:]) / 2, out_int32=True)
+        codes_C.copy_(codes[::2] * 16 + codes[1::2])
+
+    def _decode(self, codes_C: Tensor, scales: Tensor, out_OI: Tensor) -> None:
+        blocks = out_OI.view(-1, _BLOCK)
+        torch.index_select(_pairs(self.device), 0, codes_C.int(), out=blocks.view(torch.int64).view(-1))
+        blocks.mul_(scales[:, None])
+
+
+@cache
+def _levels(device: torch.device) -> Tensor:
+    return torch.tensor(_LEVELS, dtype=torch.float32, device=device)
+
+
+@cache
+def _pairs(device: torch.device) -> Tensor:
+    """Returns each byte's two levels, viewed as one integer so that a single look-up fetches both."""
+    levels = _levels(device)
+    return torch.cartesian_prod(levels, levels).contiguous().view(torch.int64).flatten()
