@@ -39,6 +39,10 @@ class PackedStack(nn.Module, ABC):
     def device(self) -> torch.device:
         return next(self.buffers()).device
 
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers())
+
     @abstractmethod
     def unpack(self, experts: slice, dtype: torch.dtype) -> Tensor:
         """Returns these experts' values."""

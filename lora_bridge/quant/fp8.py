@@ -64,9 +64,16 @@ class Fp8Stack(ScaledStack):
         return cls(values_EOI.shape, dtype, codes_EC, scales_EPQ.contiguous(), block)
 
     @classmethod
-    def empty(cls, shape: torch.Size, dtype: torch.dtype, device: torch.device, part_rows: int) -> Self:
+    def empty(
+        cls,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        device: torch.device,
+        part_rows: int,
+        block: tuple[int, int] = (_BLOCK, _BLOCK),
+    ) -> Self:
         num_experts, out_features, in_features = shape
-        grid = (out_features // math.gcd(_BLOCK, part_rows), in_features // math.gcd(_BLOCK, in_features))
+        grid = (out_features // math.gcd(block[0], part_rows), in_features // math.gcd(block[1], in_features))
         scales_EPQ = torch.empty(num_experts, *grid, dtype=torch.float32, device=device)
         return cls.of(torch.empty(shape, dtype=torch.uint8, device=device), scales_EPQ, dtype)
 

@@ -3,7 +3,6 @@
 Shapes: E experts; O output features; I input features.
 """
 
-import torch
 from torch import Tensor
 
 from lora_bridge.quant.fp8 import Fp8Stack

@@ -6,6 +6,7 @@ G blocks a row.
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -27,6 +28,12 @@ class Mxfp4Stack(PackedStack):
         super().__init__(torch.Size((*scales_EOG.shape[:2], scales_EOG.shape[2] * 32)), dtype)
         self.register_buffer("blocks_EOG16", blocks_EOG16)
         self.register_buffer("scales_EOG", scales_EOG)
+
+    @classmethod
+    def empty(cls, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Self:
+        """Returns an unfilled stack of this [E, O, I] shape."""
+        scales_EOG = torch.empty(*shape[:2], shape[2] // 32, dtype=torch.uint8, device=device)
+        return cls(scales_EOG.new_empty(*scales_EOG.shape, 16), scales_EOG, dtype)
 
     def unpack(self, experts: slice, dtype: torch.dtype) -> Tensor:
         unpack = _plain_unpack

@@ -215,14 +215,36 @@ def gemm_kernel(
                 inside = (outs < OUT) & (ins[None, :] < IN)
                 weight = tl.load(weights + outs * STRIDE_O + ins[None, :] * STRIDE_I, mask=inside, other=0.0)
             elif STRIDE_I == 0:
-                at = (expert, first_out, step * (BLOCK_I // 32))
                 weight = _load_packed_tile(
-                    weights, scales, levels, *at, OUT, STRIDE_O, SCALE_ROWS, SCALE_RUNS, BLOCK_O, BLOCK_I, x.dtype
+                    weights,
+                    scales,
+                    levels,
+                    expert,
+                    first_out,
+                    step * (BLOCK_I // 32),
+                    OUT,
+                    STRIDE_O,
+                    SCALE_ROWS,
+                    SCALE_RUNS,
+                    BLOCK_O,
+                    BLOCK_I,
+                    x.dtype,
                 )
             else:
-                at = (expert, step * BLOCK_I, first_out // 32)
                 stored = _load_packed_tile(
-                    weights, scales, levels, *at, IN, STRIDE_I, SCALE_ROWS, SCALE_RUNS, BLOCK_I, BLOCK_O, x.dtype
+                    weights,
+                    scales,
+                    levels,
+                    expert,
+                    step * BLOCK_I,
+                    first_out // 32,
+                    IN,
+                    STRIDE_I,
+                    SCALE_ROWS,
+                    SCALE_RUNS,
+                    BLOCK_I,
+                    BLOCK_O,
+                    x.dtype,
                 )
                 weight = tl.trans(stored)
             total = tl.dot(weight, x, total, input_precision="ieee")
