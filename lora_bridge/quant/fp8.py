@@ -7,7 +7,7 @@ Shapes: E experts; O output features; I input features; C bytes in one expert; P
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, Self
 
@@ -32,7 +32,7 @@ def stored_block(quantization_config: Mapping[str, Any] | None) -> tuple[int, in
     return (block[0], block[1]) if is_valid else None
 
 
-def even_scales(scales: Tensor, shape: torch.Size, block: tuple[int, int]) -> Tensor:
+def even_scales(scales: Tensor, shape: Sequence[int], block: tuple[int, int]) -> Tensor:
     """Returns a stored tensor's scales in fp32, for blocks that divide its last two axes evenly.
 
     Where an edge block is smaller, all blocks are cut to a common size. Matrices can then be joined, as gate and up

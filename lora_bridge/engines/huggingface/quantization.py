@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import FineGrainedFP8Config, Mxfp4Config, PretrainedConfig, PreTrainedModel
 
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.mxfp4 import is_mxfp4
-from lora_bridge.models.huggingface.packed import stack_slots
+from lora_bridge.models.huggingface.stacks import stack_slots
 from lora_bridge.ops.frozen import PackedStack
 from lora_bridge.quant.fp8 import Fp8Stack, stored_block
 from lora_bridge.quant.methods import METHODS
@@ -27,6 +27,13 @@ def is_streamed(config: PretrainedConfig, source: ModelSource) -> bool:
     """Whether we read the checkpoint ourselves. transformers would unpack its experts, or run them in its own way."""
     is_fp8 = stored_block(stored_quantization(config)) is not None
     return source.quantize is not None or is_fp8 or (is_mxfp4(config) and source.keep_packed)
+
+
+def dequantizing_options(config: PretrainedConfig) -> dict[str, Any]:
+    """Returns the options with which `from_pretrained` unpacks MXFP4 and FP8, whose own kernels skip the adapters."""
+    method = stored_quantization(config).get("quant_method", "")
+    config_class = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}.get(method)
+    return {"quantization_config": config_class(dequantize=True)} if config_class else {}
 
 
 def check_quantize(skeleton: PreTrainedModel, source: ModelSource) -> None:

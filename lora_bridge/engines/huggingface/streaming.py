@@ -15,7 +15,7 @@ from lora_bridge.engines.huggingface.stored_names import StoredParameter, stored
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.errors import UserError
 from lora_bridge.formats.base_checkpoint import BaseCheckpoint
-from lora_bridge.models.huggingface.packed import StackSlot, stack_slots
+from lora_bridge.models.huggingface.stacks import StackSlot, stack_slots
 from lora_bridge.ops.frozen import PackedStack
 from lora_bridge.quant.fp8 import Fp8Stack
 from lora_bridge.quant.methods import METHODS

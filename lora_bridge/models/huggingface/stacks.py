@@ -1,4 +1,4 @@
-"""Finds a transformers model's stacks of expert weights, and puts packed ones in their place.
+"""Finds a transformers model's stacks of expert weights, to put packed ones in their place or to run them in chunks.
 
 Shapes: E experts; O output features; I input features.
 """
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.experts import (
     expert_weights,
     experts_unsupported_reason,
@@ -57,3 +58,15 @@ def stack_slots(model: nn.Module) -> dict[str, StackSlot]:
         if has_experts_interface(module) and experts_unsupported_reason(module) is None
         for leaf in expert_weights(module)
     }
+
+
+def chunk_experts(model: nn.Module, chunk_tokens: int) -> None:
+    """Makes every layer's experts run on `chunk_tokens` tokens at a time."""
+    slots = stack_slots(model)
+    if not slots:
+        raise UserError(
+            f"{type(model).__name__} has no experts that lora_bridge runs. Set train.expert_chunk_tokens=null."
+        )
+    for slot in slots.values():
+        use_grouped_experts(slot.experts)
+        slot.experts.chunk_tokens = chunk_tokens
