@@ -85,7 +85,9 @@ def test_an_fp8_checkpoint_keeps_its_experts_packed(family, fused, tmp_path):
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_fp8_checkpoint_trains_and_samples_as_the_dequantised_model(device, tmp_path):
     fp8, plain = write_fp8(tmp_path, "qwen3_moe")  # Gate and up have 20 rows each, so their blocks of 16 are ragged.
-    assert_trains_and_samples_alike(load_model(ModelSource(fp8, torch.float32), torch.device(device)), stock_model(plain))
+    assert_trains_and_samples_alike(
+        load_model(ModelSource(fp8, torch.float32), torch.device(device)), stock_model(plain)
+    )
 
 
 @pytest.mark.parametrize(("family", "keep_packed"), [("llama", True), ("qwen3_moe", False)])

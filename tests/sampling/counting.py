@@ -4,25 +4,29 @@ import sys
 import weakref
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM
 
 from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.layout import FactorLayout
+from lora_bridge.data.sample import Sample
 from lora_bridge.engines.huggingface.engine import TransformersEngine
+from lora_bridge.engines.huggingface.loading import build_skeleton
+from lora_bridge.engines.huggingface.quantization import planned_stacks
 from lora_bridge.models.adapted import find_sites
 from lora_bridge.models.huggingface import paths
-from lora_bridge.models.huggingface.mxfp4 import is_mxfp4, pack_experts
+from lora_bridge.models.huggingface.stacks import stack_slots
 from lora_bridge.ops import frozen
 from lora_bridge.ops.registry import FAST_PATHS
 from lora_bridge.ops.triton_gemm import TritonGemm
 from lora_bridge.planning.known_models import known_config
-from lora_bridge.planning.settings import engine_settings
+from lora_bridge.planning.settings import engine_settings, model_source
 from lora_bridge.sampling import sampler
 from lora_bridge.spec import plan_adapters
 from tests.ops.launches import intercepted_launches
@@ -43,7 +47,7 @@ class Counts(TorchDispatchMode):
         super().__init__()
         self.on_launch, self.num_keys, self._storages = on_launch, num_keys, set()
         self.launches, self.bytes = Counter(), Counter()
-        self.host_waits = self.live_bytes = self.peak_bytes = 0
+        self.host_waits = self.live_bytes = self.peak_bytes = self.offloaded_bytes = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -52,8 +56,12 @@ class Counts(TorchDispatchMode):
             self.host_waits += 1
             return 1
         if function is aten._to_copy.default and args[0].is_meta and kwargs.get("device", META) != META:
+            dtype = kwargs.get("dtype") or args[0].dtype
+            if kwargs.get("non_blocking"):  # an offloaded activation, which the host never reads
+                self.offloaded_bytes += args[0].nbytes
+                return torch.ones((), dtype=dtype).expand(args[0].shape)
             self.host_waits += 1
-            return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+            return torch.ones(args[0].shape, dtype=dtype)
         result = function(*args, **kwargs)
         outputs = [x for x in tree_leaves(result) if torch.is_tensor(x) and x.is_meta]
         for output in outputs:
@@ -144,13 +152,14 @@ def meta_engine(recipe, **config_changes):
     """The recipe's engine at real size. Build it inside `on_a_meta_gpu`, so that its weights are counted."""
     config = known_config(recipe.model.path)
     config.update(config_changes)
-    with META:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
-        for layer in model.model.layers if is_mxfp4(config) and recipe.model.keep_packed else ():
-            for leaf in ("gate_up_proj", "down_proj"):
-                num_experts, in_features, out_features = getattr(layer.mlp.experts, leaf).shape
-                scales = torch.empty(num_experts, out_features, in_features // 32, dtype=torch.uint8)
-                pack_experts(layer.mlp.experts, leaf, scales.new_empty(*scales.shape, 16), scales, torch.bfloat16)
+    source = model_source(recipe.model)
+    with _disable_current_modes():  # The unpacked experts are only placeholders, and must not count.
+        model = build_skeleton(config, source).to(source.dtype).requires_grad_(False)
+        slots = stack_slots(model)
+        for name, stack in planned_stacks(model, source).items():
+            slots[name].hold(stack)
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.detach()  # shows it to the counts
     sites = find_sites(model)
     plans = plan_adapters(recipe.lora_spec(), sites.projections)
     for site in sites.sites:
@@ -158,3 +167,31 @@ def meta_engine(recipe, **config_changes):
             layout = FactorLayout(site.layout, plans)
             site.attach(Adapter(layout, site.sharding, lambda *_: TritonGemm(), META, site.dtype).eval())
     return TransformersEngine(model, engine_settings(recipe))
+
+
+@dataclass(frozen=True)
+class StepMemory:
+    """Bytes of tensors. The CUDA context and the allocator's slack are not among them."""
+
+    weights: int
+    adapter_state: int  # factors, gradients and AdamW's moments
+    peak: int  # on the device, with the two above
+    host: int  # activations that were offloaded
+
+
+def training_memory(recipe, num_tokens, **config_changes):
+    """Counts a step on one micro-batch of the recipe's size. Each sample has `num_tokens` inputs, all supervised."""
+    random = np.random.default_rng(0)
+    supervised = np.arange(num_tokens + 1) > 0
+    samples = [
+        Sample(random.integers(1000, size=len(supervised)), supervised) for _ in range(recipe.train.micro_batch_size)
+    ]
+    with on_a_meta_gpu() as counts:
+        engine = meta_engine(recipe, **config_changes)
+        factors = sum(parameter.nbytes for parameter in engine.model.parameters() if parameter.requires_grad)
+        weights = counts.live_bytes - factors
+        engine.forward_backward(samples, lambda _, logprobs: logprobs.sum())
+        # The two moments exist only after the first update, but are there during every later backward pass.
+        backward_peak = counts.peak_bytes + 2 * factors
+        engine.optim_step(1e-5)
+        return StepMemory(weights, 4 * factors, max(backward_peak, counts.peak_bytes), counts.offloaded_bytes)

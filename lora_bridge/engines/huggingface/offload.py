@@ -26,7 +26,7 @@ def _offloaded(checkpoint: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
     """Copies to pinned memory without waiting. Only the copy back reads it, and that is later on the same stream."""
-    return tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True), tensor.device
+    return tensor.detach().to("cpu", non_blocking=True, copy=True), tensor.device
 
 
 def _to_device(saved: tuple[Tensor, torch.device]) -> Tensor:
