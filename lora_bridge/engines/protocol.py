@@ -61,6 +61,9 @@ class EngineSettings:
     b_lr_ratio: float = 1.0
     sampling_batch_size: int = 256
     cuda_graphs: bool = True
+    # These two are for the transformers engine alone.
+    offload_activations: bool = False
+    expert_chunk_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ class ModelSource:
     dtype: torch.dtype
     revision: str | None = None
     trust_remote_code: bool = False
-    keep_packed: bool = True  # Whether a transformers model keeps MXFP4 experts in that form.
+    keep_packed: bool = True  # Whether a transformers model keeps quantised experts in that form.
+    quantize: Literal["nf4", "fp8"] | None = None  # The form to which a transformers model's experts are rounded.
 
     @property
     def hub_options(self) -> dict[str, Any]:
