@@ -1,9 +1,8 @@
-"""Reads a base model's checkpoint one tensor at a time. MXFP4 experts are presented as the bf16 that they encode.
-
-Shapes: E experts, O output features, I = G * 32 input features in G groups.
-"""
+"""Reads a base model's checkpoint one tensor at a time. MXFP4 and FP8 are presented as the values that they encode."""
 
 import math
+import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +12,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lora_bridge.errors import UserError
-from lora_bridge.formats.files import read_json
-from lora_bridge.quant.mxfp4 import Mxfp4Stack
+from lora_bridge.formats.files import download, read_json
+from lora_bridge.formats.packed_tensors import (
+    PackedTensor,
+    decode_fp8,
+    decode_mxfp4,
+    find_fp8,
+    find_mxfp4,
+    is_activation_scale,
+)
+from lora_bridge.quant.fp8 import even_scales, stored_block
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -45,40 +52,48 @@ class BaseCheckpoint:
         self._mapped_bytes = 0
         self._originals: dict[str, str] = {}
         self.config = read_json(folder / "config.json")
-        method = (self.config.get("quantization_config") or {"quant_method": None}).get("quant_method", "its own way")
-        if method not in (None, "mxfp4"):
+        holders = (self.config, self.config.get("text_config") or {})
+        quantization = next(filter(None, (holder.get("quantization_config") for holder in holders)), None)
+        method = quantization.get("quant_method", "its own way") if quantization else None
+        self._fp8_block = stored_block(quantization)
+        if method not in (None, "mxfp4") and self._fp8_block is None:
             raise UserError(
                 f"{folder} is quantised ({method}), and rounding to that would erase the update. "
                 "Name the unquantised model with --base-model."
             )
+        self.is_quantized = method is not None
         self.is_mxfp4 = method == "mxfp4"
         # Where transformers finds both, it loads the single file.
         self.has_index = (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists()
         self._stored = self._headers()
-        self.tensors = dict(self._stored)
-        for key, stored in self._stored.items():
-            if self.is_mxfp4 and key.endswith("_blocks"):
-                name = key.removesuffix("_blocks")
-                scales = self._stored.get(f"{name}_scales")
-                if scales is None or len(scales.shape) != 3 or stored.shape != (*scales.shape, 16):
-                    raise UserError(f"{folder} is not a whole MXFP4 checkpoint: {key} has no scales that fit it.")
-                experts, outputs, groups = scales.shape
-                del self.tensors[key], self.tensors[f"{name}_scales"]
-                self.tensors[name] = StoredTensor(stored.file, (experts, groups * 32, outputs), "BF16")
+        self._packed = self._find_packed()
+        self.tensors = self._decoded_headers()
 
     def add_copy(self, key: str, original: str) -> None:
         """Lists one more tensor, which has the value of `original` and goes in the same file."""
         self.tensors[key] = self.tensors[original]
         self._originals[key] = original
 
-    def read(self, key: str) -> Tensor:
-        """Returns one of `tensors`, as a copy that the caller may change."""
+    def read(self, key: str, decoded_dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """Returns one of `tensors`, as a copy that the caller may change. A packed one comes in `decoded_dtype`."""
         key = self._originals.get(key, key)
-        if self._mapped_bytes > _MAX_MAPPED_BYTES:
-            self.close_files()
-        if key in self._stored:
+        if not self.is_packed(key):
             return self._read_stored(key).clone()
-        return _dequantised(self._read_stored(f"{key}_blocks"), self._read_stored(f"{key}_scales"))
+        decode = decode_mxfp4 if self.is_mxfp4 else decode_fp8
+        return decode(self.read_codes(key), self.read_scales(key), decoded_dtype)
+
+    def is_packed(self, key: str) -> bool:
+        return key in self._packed
+
+    def read_codes(self, key: str) -> Tensor:
+        """Returns a copy of a packed tensor's bytes."""
+        return self._read_stored(self._packed[key].codes).view(torch.uint8).clone()
+
+    def read_scales(self, key: str) -> Tensor:
+        """Returns a copy of a packed tensor's scales. Those of FP8 are in fp32, for blocks that divide it evenly."""
+        packed = self._packed[key]
+        scales = self._read_stored(packed.scales).clone()
+        return scales if self._fp8_block is None else even_scales(scales, packed.shape, self._fp8_block)
 
     def close_files(self) -> None:
         """Closes the files that `read` has opened, which releases the memory that they map."""
@@ -89,13 +104,13 @@ class BaseCheckpoint:
     def output_shards(self, *, as_float32: bool) -> dict[str, list[str]]:
         """Returns the keys that go in each file of a merged copy.
 
-        The shards stay as they are, unless the tensors grow (from MXFP4, or to fp32). They are then spread over new
+        The shards stay as they are, unless the tensors grow (unpacked, or in fp32). They are then spread over new
         shards that are no larger than the largest old one, which keeps the memory of a merge the same.
         """
         files: dict[str, list[str]] = {}
         for key, stored in self.tensors.items():
             files.setdefault(stored.file, []).append(key)
-        if not (self.is_mxfp4 or as_float32):
+        if not (self.is_quantized or as_float32):
             return files
         limit = max((self.folder / file).stat().st_size for file in files)
         groups: list[list[str]] = []
@@ -111,7 +126,23 @@ class BaseCheckpoint:
             return {SINGLE_FILE: groups[0]}
         return {f"model-{index:05d}-of-{len(groups):05d}.safetensors": keys for index, keys in enumerate(groups, 1)}
 
+    def _find_packed(self) -> dict[str, PackedTensor]:
+        if self._fp8_block is not None:
+            return find_fp8(self._stored, self._fp8_block, self.folder)
+        return find_mxfp4(self._stored, self.folder) if self.is_mxfp4 else {}
+
+    def _decoded_headers(self) -> dict[str, StoredTensor]:
+        """Returns the headers as an unquantised checkpoint would have them."""
+        headers = {k: v for k, v in self._stored.items() if not (self.is_quantized and is_activation_scale(k))}
+        for name, packed in self._packed.items():
+            file = headers.pop(packed.codes).file
+            del headers[packed.scales]
+            headers[name] = StoredTensor(file, packed.shape, "BF16")
+        return headers
+
     def _read_stored(self, key: str) -> Tensor:
+        if self._mapped_bytes > _MAX_MAPPED_BYTES:
+            self.close_files()
         name = self._stored[key].file
         if name not in self._open_files:
             self._open_files[name] = self._closing.enter_context(safe_open(self.folder / name, "pt"))
@@ -133,18 +164,22 @@ class BaseCheckpoint:
                             stored[key] = StoredTensor(name, tuple(view.get_shape()), view.get_dtype())
             except (OSError, SafetensorError) as error:
                 raise UserError(
-                    f"Cannot read {self.folder / name}: {error}. Merging needs whole safetensors."
+                    f"Cannot read {self.folder / name}: {error}. The weights must be whole safetensors files."
                 ) from None
         if absent := listed.keys() - stored.keys():
             raise UserError(f"{self.folder / INDEX_FILE} lists {min(absent)}, which its file does not hold.")
         return stored
 
 
-def _dequantised(blocks: Tensor, scales_EOG: Tensor) -> Tensor:
-    """Decodes MXFP4 experts to bf16 [E, I, O], which is exact. Going one expert at a time keeps temporaries small."""
-    stack = Mxfp4Stack(blocks, scales_EOG, torch.bfloat16)
-    experts, outputs, inputs = stack.shape
-    weight_EIO = torch.empty(experts, inputs, outputs, dtype=torch.bfloat16)
-    for expert, weight_IO in enumerate(weight_EIO):
-        weight_IO.copy_(stack.unpack(slice(expert, expert + 1), torch.bfloat16)[0].T)
-    return weight_EIO
+def checkpoint_folder(path: str, revision: str | None, other_files: Sequence[str] = ()) -> Path:
+    """Returns the folder of a model's checkpoint, after downloading it and `other_files` if it is on the Hub.
+
+    Only the weights that transformers would load are fetched, since repositories often hold other copies too.
+    """
+    if os.path.isdir(path):
+        return Path(path)
+    folder = download(path, ["config.json", *other_files, INDEX_FILE, SINGLE_FILE], revision)
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return folder
+    shards = set(read_json(folder / INDEX_FILE).get("weight_map", {}).values())
+    return download(path, [INDEX_FILE, *shards], revision)

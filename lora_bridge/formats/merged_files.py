@@ -26,11 +26,17 @@ def copy_base_files(checkpoint: BaseCheckpoint, folder: Path, *, as_float32: boo
             shutil.copyfile(path, folder / path.name)
         elif path.name == _TEMPLATES_FOLDER:
             shutil.copytree(path, folder / path.name, copy_function=shutil.copyfile)
-    if checkpoint.is_mxfp4 or as_float32:
-        config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
+    if checkpoint.is_quantized or as_float32:
+        config = _without_quantization(checkpoint.config)
         dtype = "float32" if as_float32 else "bfloat16"
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
         write_json(config, folder / "config.json")
+
+
+def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns `config` with no `quantization_config`, which a multimodal model may keep under `text_config`."""
+    kept = {key: value for key, value in config.items() if key != "quantization_config"}
+    return {key: _without_quantization(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def replace_template(folder: Path, template: str) -> None:
