@@ -18,9 +18,9 @@ from lora_bridge.adapters.self_check import compare_with_reference
 from lora_bridge.ops.kernels import rows_per_tile
 from lora_bridge.ops.registry import FastPath
 
-# Where the host loops over the experts, it unpacks this many elements at a time: on a CPU, few enough to be reused
-# from the allocator.
-_UNPACKED_ELEMENTS = {"cpu": 2**22, "other": 2**27}
+# Where the host loops over the experts, it unpacks this many elements at a time: on a CPU, one real expert, so that
+# an idle one is never unpacked.
+_UNPACKED_ELEMENTS = {"cpu": 2**20, "other": 2**27}
 # With up to this many rows an expert, as in decoding, the time goes into reading weights, and our kernel reads least.
 _FEW_ROWS = 64
 
