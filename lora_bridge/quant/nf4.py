@@ -6,16 +6,19 @@ value is the nearest of 16 levels, high nibble first. The scales are not quantis
 Shapes: O output features; I input features; C bytes of codes in one expert; B its blocks.
 """
 
+import math
 from functools import cache
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lora_bridge.errors import UserError
 from lora_bridge.quant.scaled import ScaledStack, fast_paths
 
 _BLOCK = 64
+_BINS_PER_UNIT = 32
 # Quantiles of the normal distribution, from appendix E of the QLoRA paper.
 _LEVELS = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
@@ -53,14 +56,31 @@ class Nf4Stack(ScaledStack):
         scales.copy_(blocks.abs().amax(1))
         # Dividing would round differently from bitsandbytes, which multiplies by the reciprocal.
         scaled = blocks * scales.clamp(min=1e-38).reciprocal()[:, None]
-        levels = _levels(self.device)
-        codes = torch.bucketize(scaled.flatten(), (levels[:-1] + levels[1:]) / 2, out_int32=True)
+        codes = _nearest_codes(scaled.flatten())
         codes_C.copy_(codes[::2] * 16 + codes[1::2])
 
     def _decode(self, codes_C: Tensor, scales: Tensor, out_OI: Tensor) -> None:
         blocks = out_OI.view(-1, _BLOCK)
-        torch.index_select(_pairs(self.device), 0, codes_C.int(), out=blocks.view(torch.int64).view(-1))
+        # On a CPU, gather along rows is several times as fast as index_select.
+        indices = codes_C.view(-1, math.gcd(len(codes_C), 1024)).long()
+        pairs = _pairs(self.device).expand(len(indices), -1)
+        torch.gather(pairs, 1, indices, out=blocks.view(torch.int64).view_as(indices))
         blocks.mul_(scales[:, None])
+
+
+def _nearest_codes(values: Tensor) -> Tensor:
+    """Returns the nearest level to each value in [-1, 1], or the lower of two.
+
+    The range is cut into bins so narrow that each holds at most one midpoint between levels. A look-up and a comparison
+    then do the work of a search, which is slow on a CPU.
+    """
+    levels = _levels(values.device)
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    edges = torch.arange(-_BINS_PER_UNIT, _BINS_PER_UNIT + 1, device=values.device) / _BINS_PER_UNIT
+    lowest_codes = torch.bucketize(edges, midpoints, out_int32=True)
+    next_midpoints = F.pad(midpoints, (0, 1), value=math.inf)[lowest_codes]
+    bins = (values * _BINS_PER_UNIT).floor_().int().add_(_BINS_PER_UNIT).clamp_(0, 2 * _BINS_PER_UNIT)
+    return lowest_codes.float().index_select(0, bins).add_(values > next_midpoints.index_select(0, bins))
 
 
 @cache

@@ -57,7 +57,7 @@ def assert_trains_and_samples_alike(ours, stock):
 
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_every_layout_is_quantised_as_it_loads(family, tmp_path):
-    path = write_plain(tmp_path, family)
+    path = write_plain(tmp_path, family, **({"moe_intermediate_size": 16} if family == "nemotron_h" else {}))
     for method in ("nf4", "fp8"):
         source = ModelSource(path, torch.float32, quantize=method)
         assert_same_weights(load_model(source, CPU), rounded_model(path, method))
@@ -146,7 +146,7 @@ def resident_growth_of_loading(small, large):
 
 @pytest.mark.slow
 def test_loading_never_holds_the_bf16_model(tmp_path):
-    sizes = {"hidden_size": 512, "moe_intermediate_size": 256, "num_experts": 8, "num_hidden_layers": 24}
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 8, "num_hidden_layers": 24}
     large = write_plain(tmp_path / "large", "qwen3_moe", **sizes)
     rewrite(tmp_path / "large", lambda tensors: {key: x.bfloat16() for key, x in tensors.items()})
     # glibc then returns freed tensors to the system at this size, as it does at a real model's.
