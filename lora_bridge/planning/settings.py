@@ -9,7 +9,7 @@ from lora_bridge.recipe.schema import ModelSection, Recipe
 
 def model_source(model: ModelSection) -> ModelSource:
     dtype = getattr(torch, model.dtype)
-    return ModelSource(model.path, dtype, model.revision, model.trust_remote_code, model.keep_packed)
+    return ModelSource(model.path, dtype, model.revision, model.trust_remote_code, model.keep_packed, model.quantize)
 
 
 def engine_settings(recipe: Recipe) -> EngineSettings:
@@ -17,6 +17,8 @@ def engine_settings(recipe: Recipe) -> EngineSettings:
     return EngineSettings(
         micro_batch_size=train.micro_batch_size,
         recompute=train.recompute,
+        offload_activations=train.offload_activations,
+        expert_chunk_tokens=train.expert_chunk_tokens,
         betas=train.betas,
         eps=train.eps,
         weight_decay=train.weight_decay,

@@ -39,6 +39,7 @@ class ModelSection(Section):
     revision: str | None = None
     trust_remote_code: bool = False
     keep_packed: bool = True
+    quantize: Literal["nf4", "fp8"] | None = None
 
 
 class LoraSection(Section):
@@ -132,6 +133,8 @@ class TrainSection(Section):
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat | None = 1.0
     recompute: bool | Literal["selective"] = False
+    offload_activations: bool = False
+    expert_chunk_tokens: PositiveInt | None = None
     seed: NonNegativeInt = 0
     eval_every: PositiveInt | None = None
     require_gpu: bool = False
@@ -230,6 +233,14 @@ class Recipe(Section):
             raise ValueError(
                 f"train.batch_size times grpo.group_size is {count:,} completions a step, "
                 f"and the limit is {_MAX_SAMPLES_PER_STEP:,}. Lower one of them."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_offload(self) -> "Recipe":
+        if self.train.offload_activations and not self.train.recompute:
+            raise ValueError(
+                "train.offload_activations moves the activations that recompute keeps. Set train.recompute=true too."
             )
         return self
 
