@@ -12,6 +12,7 @@ from lora_bridge.run_dir.manifest import RunIdentity
 # These fix the adapter's shape and meaning, or the rows of each step.
 _FIXED_KEYS = (
     "task",
+    "model.quantize",
     "lora.rank",
     "lora.alpha",
     "lora.targets",
@@ -37,7 +38,8 @@ def recipe_settings(recipe: Recipe) -> dict[str, Any]:
 
 def changed_settings(before: RunIdentity, now: RunIdentity) -> dict[str, str]:
     """Returns a line to show for each key that differs. It skips keys that one side's release did not have."""
-    old, new = before.settings, now.settings
+    # A release with no model.quantize trained on the experts as they are stored.
+    old, new = {"model.quantize": None} | before.settings, now.settings
     keys = [key for key in new if key in old and old[key] != new[key] and key != ALLOW_DATA_CHANGE]
     if "lora.init_from" in keys and _is_unresolved_form(new["lora.init_from"], of=old["lora.init_from"]):
         keys.remove("lora.init_from")
