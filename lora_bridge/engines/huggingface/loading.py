@@ -1,19 +1,24 @@
 """Loads a transformers model and readies it for training."""
 
-from pathlib import Path
-
 import torch
 from accelerate import init_empty_weights
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, Mxfp4Config, PretrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from lora_bridge.adapters.precision import matmul_dtype
+from lora_bridge.engines.huggingface.quantization import (
+    check_quantize,
+    dequantizing_options,
+    is_streamed,
+    planned_stacks,
+)
+from lora_bridge.engines.huggingface.streaming import stream_weights
 from lora_bridge.engines.logprobs import OutputHead
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.errors import UserError
 from lora_bridge.families import family_of
+from lora_bridge.formats.base_checkpoint import BaseCheckpoint, checkpoint_folder
 from lora_bridge.models.huggingface.experts import (
     expert_weights,
     experts_unsupported_reason,
@@ -21,10 +26,7 @@ from lora_bridge.models.huggingface.experts import (
     use_grouped_experts,
 )
 from lora_bridge.models.huggingface.language_model import auto_class
-from lora_bridge.models.huggingface.mxfp4 import is_mxfp4, load_packed_weights
 from lora_bridge.models.huggingface.norms import use_fused_norms
-
-_MXFP4_BYTES = 17 / 32  # for one value: its 4 bits, and its share of its block's scale
 
 
 def load_config(source: ModelSource) -> PretrainedConfig:
@@ -41,9 +43,13 @@ def load_skeleton(source: ModelSource) -> PreTrainedModel:
 
 def build_skeleton(config: PretrainedConfig, source: ModelSource) -> PreTrainedModel:
     """Returns a model of this config on the meta device."""
+    with torch.device("meta"):
+        return _from_config(config, source)
+
+
+def _from_config(config: PretrainedConfig, source: ModelSource, **options: torch.dtype) -> PreTrainedModel:
     try:
-        with torch.device("meta"):
-            return auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
+        return auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code, **options)
     except ValueError:
         raise UserError(f"model.path={source.path} is a {config.model_type}, not a causal language model.") from None
 
@@ -56,18 +62,18 @@ def parameter_counts(skeleton: PreTrainedModel) -> tuple[int, int]:
 
 def loaded_bytes(skeleton: PreTrainedModel, source: ModelSource) -> float:
     """Returns the size of the weights as `load_model` holds them, which counts packed experts as packed."""
-    dense, experts = parameter_counts(skeleton)
-    is_packed = is_mxfp4(skeleton.config) and source.keep_packed
-    return dense * source.dtype.itemsize + experts * (_MXFP4_BYTES if is_packed else source.dtype.itemsize)
+    stacks = planned_stacks(skeleton, source)
+    plain = sum(parameter.numel() for name, parameter in skeleton.named_parameters() if name not in stacks)
+    return plain * source.dtype.itemsize + sum(stack.nbytes for stack in stacks.values())
 
 
 def load_model(source: ModelSource, device: torch.device) -> PreTrainedModel:
-    """Loads the whole model onto `device`. MXFP4 experts stay packed if the source says so."""
+    """Loads the whole model onto `device`. Quantised experts stay packed if the source says so."""
     config = load_config(source)
     try:
-        if is_mxfp4(config) and source.keep_packed:
-            return _load_packed(config, source, device)
-        options = {"quantization_config": Mxfp4Config(dequantize=True)} if is_mxfp4(config) else {}
+        if is_streamed(config, source):
+            return _load_streamed(config, source, device)
+        options = dequantizing_options(config)
         options |= {"dtype": source.dtype, "device_map": device, **source.hub_options}
         options["use_kernels"] = False  # on by default in transformers 5.27, and they would skip the adapters
         model, report = auto_class(config).from_pretrained(source.path, output_loading_info=True, **options)
@@ -78,13 +84,11 @@ def load_model(source: ModelSource, device: torch.device) -> PreTrainedModel:
     return model
 
 
-def _load_packed(config: PretrainedConfig, source: ModelSource, device: torch.device) -> PreTrainedModel:
-    folder = Path(source.path)
-    if not folder.is_dir():
-        folder = Path(snapshot_download(source.path, revision=source.revision, allow_patterns="model*.safetensors"))
+def _load_streamed(config: PretrainedConfig, source: ModelSource, device: torch.device) -> PreTrainedModel:
     with init_empty_weights(include_buffers=False):
-        model = auto_class(config).from_config(config, dtype=source.dtype)
-    load_packed_weights(model, sorted(folder.glob("model*.safetensors")), device, source.dtype)
+        model = _from_config(config, source, dtype=source.dtype)
+    check_quantize(model, source)
+    stream_weights(model, BaseCheckpoint(checkpoint_folder(source.path, source.revision)), source, device)
     return model.eval()
 
 
