@@ -14,6 +14,7 @@ from lora_bridge.engines.processes import EngineName
 from lora_bridge.errors import UserError
 from lora_bridge.families import all_families, family_of
 from lora_bridge.planning.capacity import check_capacity, footprint, model_config, require_gpu
+from lora_bridge.planning.memory_keys import check_memory_keys, memory_keys
 from lora_bridge.planning.settings import megatron_settings
 from lora_bridge.recipe.schema import Recipe
 
@@ -30,6 +31,7 @@ def choose_engine(recipe: Recipe, *, rehearse: bool, rollout_backend: str | None
         require_gpu(recipe, megatron)
     config = model_config(recipe)
     name, reason = _pick(recipe, config, megatron, rehearse)
+    check_memory_keys(recipe, config, name, rollout_backend)
     if name == "megatron":
         _check_megatron(config, megatron)
         if not rehearse:
@@ -54,6 +56,8 @@ def _pick(
         return recipe.engine, "as the recipe says"
     if megatron.is_model_parallel or megatron.provider:
         return "megatron", "the layout needs it" if megatron.is_model_parallel else "megatron.provider is set"
+    if keys := memory_keys(recipe):
+        return "transformers", f"{keys[0]} needs it"
     if not _has_bridge():
         return "transformers", "Megatron-Bridge is not installed"
     if not family_of(config).trains_on_megatron:
