@@ -36,6 +36,8 @@ def _smaller_step(recipe: Recipe, rollout_backend: str | None) -> list[str]:
         f"lower train.micro_batch_size (now {train.micro_batch_size})": train.micro_batch_size > 1,
         f"lower rollout.batch_size (now {rollout.batch_size})": samples_here and rollout.batch_size > 1,
         "set train.recompute=true": train.recompute is not True,
+        "on engine=transformers, set train.offload_activations=true": not train.offload_activations,
+        "on engine=transformers, set train.expert_chunk_tokens=8192, if it has experts": not train.expert_chunk_tokens,
         f"lower data.max_length (now {recipe.data.max_length})": True,
         "lower rollout.max_new_tokens": rollout_backend is not None,
     }
@@ -45,7 +47,8 @@ def _smaller_step(recipe: Recipe, rollout_backend: str | None) -> list[str]:
 def _smaller_model(recipe: Recipe) -> list[str]:
     remedies = {
         "set model.dtype=bfloat16": recipe.model.dtype == "float32",
-        "set model.keep_packed=true, if the experts are MXFP4": not recipe.model.keep_packed,
+        "set model.keep_packed=true, if the experts are quantised": not recipe.model.keep_packed,
+        "on engine=transformers, set model.quantize=nf4, if it has bf16 experts": recipe.model.quantize != "nf4",
         "split the model over more devices: raise parallel.ep, parallel.tp or parallel.pp, on engine=megatron": True,
         f"lower lora.rank (now {recipe.lora.rank}) or lora.expert_rank, or set lora.experts=shared_outer": True,
     }
