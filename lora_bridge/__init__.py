@@ -10,7 +10,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.spec import LoraSpec
 
 if TYPE_CHECKING:
-    from lora_bridge.api import adapters_disabled, inject, load_adapter, save_adapter
+    from lora_bridge.api import adapters_disabled, inject, load_adapter, reference_model, save_adapter
     from lora_bridge.data.sample import Sample
     from lora_bridge.engines.protocol import LossResult, TokenScores
     from lora_bridge.formats.export import consumer_tensors, export_adapter
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from lora_bridge.vendors import install_rocm_fallback
 
 _NAMES_BY_MODULE = {
-    "api": ("adapters_disabled", "inject", "load_adapter", "save_adapter"),
+    "api": ("adapters_disabled", "inject", "load_adapter", "reference_model", "save_adapter"),
     "data.sample": ("Sample",),
     "engines.protocol": ("LossResult", "TokenScores"),
     "formats.export": ("consumer_tensors", "export_adapter"),
@@ -46,6 +46,7 @@ __all__ = [
     "inject",
     "install_rocm_fallback",
     "load_adapter",
+    "reference_model",
     "save_adapter",
     "train",
 ]

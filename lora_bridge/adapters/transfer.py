@@ -1,6 +1,7 @@
 """Moves values between a model's (possibly sharded) adapters and the unsharded `AdapterWeights`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,10 +11,12 @@ from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.layout import FACTORS, Factor, FactorLayout
 from lora_bridge.adapters.weights import AdapterWeights, Factors
 from lora_bridge.distributed import ALONE, World, collective_device
+from lora_bridge.errors import UserError
 
 # Picks a tensor shaped like a parameter: its value, its gradient or an optimizer moment.
 ValueOf = Callable[[nn.Parameter], Tensor]
 _Part = tuple[FactorLayout, Factor]
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 
 # Parts travel in messages of about this many elements: few collectives, and little spare device memory.
 _MESSAGE_ELEMENTS = 2**23
@@ -21,7 +24,11 @@ _MESSAGE_ELEMENTS = 2**23
 
 def collect_weights(adapters: Sequence[Adapter], *, sharded: bool, value_of: ValueOf = Tensor.detach) -> AdapterWeights:
     """Returns a copy of the whole adapter on the CPU, in fp32. If `sharded`, every rank must call it, and gets all."""
-    local = {(adapter.layout, factor): value_of(adapter.factor(factor)) for adapter in adapters for factor in FACTORS}
+    local = {
+        (adapter.layout, factor): whole_value(_unflattened(adapter, factor, value_of(adapter.factor(factor))))
+        for adapter in adapters
+        for factor in FACTORS
+    }
     weights: AdapterWeights = {}
     world = World.current() if sharded else ALONE
     for (layout, factor), value in _parts_of_all_ranks(local, world) if world.size > 1 else local.items():
@@ -40,14 +47,45 @@ def local_values(adapters: Sequence[Adapter], weights: AdapterWeights) -> Iterat
     for adapter in adapters:
         for factor in FACTORS:
             wholes = {name: weights[name].factor(factor) for name in adapter.layout.plans}
-            yield adapter.factor(factor), adapter.layout.take(factor, wholes)
+            yield _unflattened(adapter, factor, adapter.factor(factor)), adapter.layout.take(factor, wholes)
 
 
-@torch.no_grad()
 def assign_weights(adapters: Sequence[Adapter], weights: AdapterWeights) -> None:
     """Copies this rank's part of `weights` into the adapters' parameters."""
     for parameter, value in local_values(adapters, weights):
+        copy_into(parameter, value)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Says whether FSDP2 has spread `tensor` over ranks. It goes by an attribute, since the class is slow to import."""
+    return hasattr(tensor, "device_mesh")
+
+
+def whole_value(tensor: Any) -> Tensor:
+    """Returns `tensor`, detached. If FSDP2 has spread it over ranks, all of them must call this, and it is gathered."""
+    return tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
+
+
+@torch.no_grad()
+def copy_into(parameter: Any, value: Tensor) -> None:
+    """Overwrites `parameter` with `value` or, under FSDP2, this rank's shard with its part of `value`."""
+    if is_dtensor(parameter):
+        from torch.distributed.tensor import distribute_tensor
+
+        value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        parameter.to_local().copy_(value.to_local())
+    else:
         parameter.copy_(value)
+
+
+def _unflattened(adapter: Adapter, factor: Factor, value: _Tensor) -> _Tensor:
+    """Returns `value`, after refusing one that a trainer has flattened, and of which this rank has only a piece."""
+    if value.shape != adapter.layout.local_shape(factor):
+        raise UserError(
+            "FSDP1 or DeepSpeed's ZeRO-3 has flattened the adapter. Save it with Trainer.save_model, or call this "
+            "inside FSDP.summon_full_params or deepspeed.zero.GatheredParameters. FSDP2 needs neither."
+        )
+    return value
 
 
 def _parts_of_all_ranks(local: dict[_Part, Tensor], world: World) -> Iterator[tuple[_Part, Tensor]]:

@@ -159,6 +159,8 @@ def _folder_of(source: str | os.PathLike[str]) -> Path:
     if not os.path.exists(folder / CONFIG_FILE):
         inner = folder / "adapter"
         hint = f" Did you mean {inner}?" if os.path.exists(inner / CONFIG_FILE) else ""
+        if os.path.exists(folder / "config.json"):
+            hint = " It is a whole model. If Trainer saved it after inject, use `lora-bridge export --lora-alpha`."
         raise UserError(f"{source} is not an adapter: it has no {CONFIG_FILE}.{hint}")
     return folder
 

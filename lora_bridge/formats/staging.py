@@ -1,5 +1,6 @@
 """Writes a folder so that a crash never leaves half a file in it, and nothing of the user's is lost."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -40,6 +41,22 @@ def staged_folder(folder: Path, *, vacant: bool = False) -> Iterator[Path]:
             _sync(work.parent)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot write {folder}: {error}") from None
+
+
+@contextmanager
+def taking_turns(folder: Path) -> Iterator[None]:
+    """Makes `folder`, and lets one process at a time into the block, for ranks that all write the same files there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise UserError(f"Cannot write {folder}: {error}") from None
+    try:
+        with suppress(OSError):  # Where a folder cannot be locked, each file is still replaced whole.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def require_vacant(folder: Path) -> None:

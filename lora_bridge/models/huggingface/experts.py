@@ -7,6 +7,7 @@ and output features of either projection.
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lora_bridge.adapters.adapter import Adapter
@@ -55,6 +56,9 @@ def attach_to_experts(experts: Any, key: str, adapter: Adapter) -> None:
 
 
 def _forward(experts: Any, hidden_NH: Tensor, chosen_NK: Tensor, gates_NK: Tensor) -> Tensor:
+    # torch.compile cannot trace a grouped GEMM in every dtype, and would compile anew for each routing.
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_forward)(experts, hidden_NH, chosen_NK, gates_NK)
     (up_key, up_EOI), (_, down_EOI) = expert_weights(experts).items()
     dispatch = Dispatch.of(chosen_NK, gates_NK, up_EOI.shape[0], hidden_NH.dtype)
     groups = dispatch.groups

@@ -23,6 +23,7 @@ from lora_bridge.models.huggingface.vocabulary import (
     embeddings_unsupported_reason,
     vocabulary_roles,
 )
+from lora_bridge.models.huggingface.wrappers import plain_modules, unwrapped
 from lora_bridge.models.sites import ModelSites, Site
 from lora_bridge.ops.frozen import PackedStack
 from lora_bridge.spec import Projection, Role
@@ -30,12 +31,13 @@ from lora_bridge.spec import Projection, Role
 
 def find_sites(model: nn.Module) -> ModelSites:
     """Lists the layers of a transformers model that can get an adapter."""
+    model = unwrapped(model)
     if hasattr(model, "peft_config"):
         raise UserError("This model is wrapped by PEFT. Pass the base model, and load the adapter with load_adapter.")
     # The outermost config names the family, even if the user has put the model inside a module of their own.
     family = family_of(next((module.config for module in model.modules() if hasattr(module, "config")), None))
     roles = vocabulary_roles(model)
-    modules = dict(model.named_modules())
+    modules = plain_modules(model)
     sites: list[Site] = []
     for name, module in modules.items():
         if module in roles:
