@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 # The GPU targets use the machine's own environment, and install nothing.
 PYTHON ?= python3
 
-.PHONY: setup demo test test-slow lint benchmark test-te-releases test-consumers test-hosts test-gpu gpu-report
+.PHONY: setup demo test test-slow lint benchmark test-te-releases test-consumers test-hosts test-gguf test-gpu gpu-report
 
 setup: $(VENV)/.ready
 
@@ -37,6 +37,9 @@ test-consumers: setup
 
 test-hosts: setup
 	$(BIN)/pytest tests/external/test_hosts.py
+
+test-gguf: setup
+	$(BIN)/pytest -s tests/external/test_llama_cpp.py
 
 test-gpu:
 	$(PYTHON) -m pytest -m gpu tests/adapters tests/ops tests/models tests/sampling \

@@ -41,6 +41,15 @@ class DeltaNetInputs:
     by_key_head: bool = False
 
 
+@dataclass(frozen=True)
+class GgufLayout:
+    """How llama.cpp's converter lays a family out. `architecture` is its `general.architecture`."""
+
+    architecture: str
+    # It reorders the rows of each query and key head, from two halves to alternating pairs.
+    pairs_rotary_rows: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class MiniatureSize:
     """The number of layers that a rehearsal's model must have, and the parallel sizes that must divide it."""
@@ -90,6 +99,8 @@ class Family:
     # --- Servers.
     vllm: ServerSupport = ServerSupport()
     sglang: ServerSupport = ServerSupport()
+    # None unless `make test-gguf` has passed on this family.
+    gguf: GgufLayout | None = None
 
     # --- Megatron.
     trains_on_megatron: bool = False

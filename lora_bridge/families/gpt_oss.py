@@ -1,6 +1,6 @@
 """OpenAI's gpt-oss: experts that are transposed, interleaved and biased, and attention with sinks."""
 
-from lora_bridge.families.family import Family, ServerSupport
+from lora_bridge.families.family import Family, GgufLayout, ServerSupport
 
 _SIZES = {
     "hidden_size": 2880,
@@ -15,6 +15,7 @@ _SIZES = {
 
 GPT_OSS = Family(
     model_type="gpt_oss",
+    gguf=GgufLayout("gpt-oss"),
     interleaves_gate_up=True,
     transposes_experts=True,
     has_expert_bias=True,

@@ -1,9 +1,10 @@
 """IBM's Granite MoE. Its checkpoints hold fused experts, but vLLM takes an adapter for them expert by expert."""
 
-from lora_bridge.families.family import Family, PerExpertNames, ServerSupport
+from lora_bridge.families.family import Family, GgufLayout, PerExpertNames, ServerSupport
 
 GRANITEMOE = Family(
     model_type="granitemoe",
+    gguf=GgufLayout("granitemoe", pairs_rotary_rows=True),
     per_expert_names=PerExpertNames(block="block_sparse_moe"),
     peft_converts_old_names=False,
     vllm=ServerSupport(moe_blocks=True),

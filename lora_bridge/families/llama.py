@@ -1,9 +1,10 @@
 """Llama, and the models that use its code, such as SmolLM2."""
 
-from lora_bridge.families.family import Family
+from lora_bridge.families.family import Family, GgufLayout
 
 LLAMA = Family(
     model_type="llama",
+    gguf=GgufLayout("llama", pairs_rotary_rows=True),
     trains_on_megatron=True,
     known_models={
         "HuggingFaceTB/SmolLM2-135M-Instruct": {

@@ -1,9 +1,10 @@
 """The dense Qwen2 and Qwen2.5 models."""
 
-from lora_bridge.families.family import Family
+from lora_bridge.families.family import Family, GgufLayout
 
 QWEN2 = Family(
     model_type="qwen2",
+    gguf=GgufLayout("qwen2"),
     trains_on_megatron=True,
     known_models={
         "Qwen/Qwen2.5-0.5B-Instruct": {

@@ -1,9 +1,10 @@
 """The dense Qwen3 models."""
 
-from lora_bridge.families.family import Family
+from lora_bridge.families.family import Family, GgufLayout
 
 QWEN3 = Family(
     model_type="qwen3",
+    gguf=GgufLayout("qwen3"),
     trains_on_megatron=True,
     known_models={
         "Qwen/Qwen3-4B": {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
@@ -14,8 +14,9 @@ from lora_bridge.console import log
 from lora_bridge.errors import UserError
 from lora_bridge.formats.consumers import Format, consumer_for
 from lora_bridge.formats.consumers.consumer import Consumer, ExportOptions
-from lora_bridge.formats.files import StoredAdapter, copied, write_files
-from lora_bridge.formats.model_cards import adapter_card
+from lora_bridge.formats.files import CARD_FILE, TEMPLATE_FILE, StoredAdapter, copied, write_files
+from lora_bridge.formats.gguf import gguf_usage, write_gguf
+from lora_bridge.formats.model_cards import adapter_card, gguf_card
 from lora_bridge.formats.replacing import staged_adapter
 from lora_bridge.spec import LoraSpec
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 def export_adapter(
     weights: AdapterWeights,
     folder: str | os.PathLike[str],
-    format: Format = "peft",
+    format: Format | Literal["gguf"] = "peft",
     *,
     config: PreTrainedConfig,
     base_model: str | None = None,
@@ -40,6 +41,11 @@ def export_adapter(
     `chat_template` is the text of the template that it was trained with, if that is not the base model's.
     Without `overwrite`, the folder must be new or empty. `training` is the record of how it was trained.
     """
+    if format == "gguf":
+        _check_values(weights)
+        with staged_adapter(Path(folder).expanduser(), vacant=not overwrite) as staging:
+            _write_for_llama_cpp(weights, staging, config, base_model, chat_template, training or {})
+        return
     consumer = consumer_for(format)
     adapter = _convert(weights, consumer, config, ExportOptions(base_model=base_model))
     adapter = replace(adapter, chat_template=chat_template).with_training(training)
@@ -76,10 +82,30 @@ def _convert(
         raise UserError(
             f"shared_outer is a mode of SGLang's. For {consumer.format}, each expert gets a copy: leave it out."
         )
-    if not weights:
-        raise UserError("The adapter is empty.")
+    _check_values(weights)
     # LoraSpec refuses a bad rank or alpha.
     LoraSpec(rank=1 if options.rank is None else options.rank, alpha=1 if options.alpha is None else options.alpha)
+    return consumer.convert(weights, config, options)
+
+
+def _write_for_llama_cpp(
+    weights: AdapterWeights,
+    folder: Path,
+    config: PreTrainedConfig,
+    base_model: str | None,
+    chat_template: str | None,
+    training: dict[str, Any],
+) -> None:
+    write_gguf(weights, config, folder, training)
+    usage = gguf_usage("FOLDER", base_model, training, has_template=chat_template is not None)
+    (folder / CARD_FILE).write_text(gguf_card(weights, base_model, training, usage), encoding="utf-8")
+    if chat_template is not None:
+        (folder / TEMPLATE_FILE).write_text(chat_template, encoding="utf-8")
+
+
+def _check_values(weights: AdapterWeights) -> None:
+    if not weights:
+        raise UserError("The adapter is empty.")
     for name, factors in weights.items():
         if not (factors.a.isfinite().all() and factors.b.isfinite().all()):
             raise UserError(f"The adapter holds values that are not finite, at {name}. Export an earlier checkpoint.")
@@ -88,4 +114,3 @@ def _convert(
                 f"warning: The export leaves out the adapter's copy of the base's {name}. "
                 "`lora-bridge verify` on the original checks that the base has the same."
             )
-    return consumer.convert(weights, config, options)

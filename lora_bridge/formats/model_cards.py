@@ -48,6 +48,17 @@ def adapter_card(weights: AdapterWeights, config: PreTrainedConfig, consumer: Co
     return _card(paragraphs, weights, adapter.training)
 
 
+def gguf_card(weights: AdapterWeights, base: str | None, training: Mapping[str, Any], usage: str) -> str:
+    """Returns the README of a GGUF export."""
+    paragraphs = [
+        _header("gguf", base, "adapter"),
+        _adapter_title(base),
+        "Laid out for llama.cpp and Ollama. It is not a whole model: they apply it to a GGUF of the base.",
+        f"```\n{redact(usage)}\n```",
+    ]
+    return _card(paragraphs, weights, training)
+
+
 def merged_card(
     weights: AdapterWeights, base: str | None, training: Mapping[str, Any], *, has_base_card: bool, has_template: bool
 ) -> str:
