@@ -1,7 +1,21 @@
 """DeepSeek-V3: multi-head latent attention, dense first layers, and then experts beside a shared expert."""
 
+from typing import Any
+
 from lora_bridge.families.family import Family
+from lora_bridge.families.grouped_routing import megatron_routing_unsupported_reason
+
+
+def _megatron_unsupported_reason(config: Any) -> str | None:
+    if config.attention_bias:
+        return "Megatron's latent attention has no biases, and this config has attention_bias=True"
+    if not getattr(config, "rope_interleave", True):
+        return "Megatron's latent attention rotates neighbouring channels, and this config has rope_interleave=False"
+    return megatron_routing_unsupported_reason(config)
+
 
 DEEPSEEK_V3 = Family(
     model_type="deepseek_v3",
+    trains_on_megatron=True,
+    megatron_unsupported_reason=_megatron_unsupported_reason,
 )

@@ -1,5 +1,23 @@
 """The dense Qwen3.5 models: Gated DeltaNet in most layers, gated attention in the rest, and a vision tower."""
 
-from lora_bridge.families.family import Family
+from typing import Any
 
-QWEN3_5 = Family(model_type="qwen3_5", aliases=("qwen3_5_text",))
+from lora_bridge.families.family import DeltaNetInputs, Family
+
+
+def _megatron_unsupported_reason(config: Any) -> str | None:
+    if config.attention_bias:
+        return "Megatron-Bridge loads no biases for its attention, and this config has attention_bias=True"
+    return None
+
+
+QWEN3_5 = Family(
+    model_type="qwen3_5",
+    aliases=("qwen3_5_text",),
+    trains_on_megatron=True,
+    megatron_markers={"attention_output_gate": True, "is_hybrid_model": True, "num_moe_experts": None},
+    delta_net_inputs=DeltaNetInputs(
+        projections={"in_proj_qkv": "qkv", "in_proj_z": "z", "in_proj_b": "b", "in_proj_a": "a"}
+    ),
+    megatron_unsupported_reason=_megatron_unsupported_reason,
+)
