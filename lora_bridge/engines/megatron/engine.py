@@ -31,6 +31,7 @@ from lora_bridge.engines.optimizer import AdapterOptimizer
 from lora_bridge.engines.protocol import EngineSettings, ModelSource, Scoring
 from lora_bridge.errors import UserError
 from lora_bridge.models.megatron.checkpointing import unwrapped
+from lora_bridge.models.megatron.vocabulary import head_weight, real_tokens, vocabulary_size
 from lora_bridge.sampling.protocol import Completion, Decoding, Request
 
 
@@ -88,6 +89,9 @@ class MegatronEngine(Engine):
                 "each process. Use one trainer at a time, with add_adapter for more adapters."
             )
         super()._activate(adapter)
+        # An overlapped gather waits in each module's forward, and the chunked loss reads the head's factors directly.
+        if adapter is not None and self._chunks[-1].post_process and _output_head(self._chunks[-1]).adapter:
+            self._up_to_date(adapter)
 
     def _run(self, batch: Batch, scoring: Scoring, optimizer: AdapterOptimizer | None) -> None:
         dp_rank = parallel_state.get_data_parallel_rank()
@@ -181,11 +185,13 @@ def _hidden_states(chunk: nn.Module, packed: PackedBatch) -> Tensor:
 
 def _output_head(model: GPTModel) -> OutputHead:
     """Returns this TP rank's part of the output layer."""
-    tied = model.share_embeddings_and_output_weights
-    weight_VH = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
+    weight_VH = head_weight(model)
     group = parallel_state.get_tensor_model_parallel_group()
-    first_token = group.rank() * len(weight_VH)
-    # Bridge's provider has the true size; the model's own may be padded to divide by TP.
-    vocabulary = getattr(model.config, "vocab_size", None) or model.vocab_size
-    num_padding_tokens = min(len(weight_VH), max(0, first_token + len(weight_VH) - vocabulary))
-    return OutputHead(weight_VH, first_token=first_token, group=group, num_padding_tokens=num_padding_tokens)
+    tokens = real_tokens(weight_VH, group.rank(), vocabulary_size(model))
+    return OutputHead(
+        weight_VH,
+        first_token=group.rank() * len(weight_VH),
+        group=group,
+        num_padding_tokens=len(weight_VH) - len(tokens),
+        layer=model.output_layer,
+    )

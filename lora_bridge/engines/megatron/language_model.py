@@ -31,6 +31,9 @@ def language_provider(bridge: "AutoBridge") -> Any:
         provider.mtp_hybrid_override_pattern = None
     provider.mtp_num_layers = None
     provider.perform_initialization = False
+    # Bridge ignores this key. Unnormalised weights are those of a softmax over all experts, before the top-k.
+    if getattr(bridge.hf_pretrained.config, "norm_topk_prob", True) is False:
+        provider.moe_router_pre_softmax = True
     return provider
 
 

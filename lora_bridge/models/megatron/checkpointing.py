@@ -120,6 +120,12 @@ def _describe(adapter: Adapter, factor: Factor, sections: dict[str, int], data_p
         replica = replica * group.size() + group.rank()
     replica_id = (0, replica, data_parallel_rank)
 
+    role = layer.projections[0].role
+    if (role, factor) in (("embeddings", "a"), ("head", "b")):
+        # The vocabulary's padding is left out, so the ranks' parts are not equally large.
+        offset = (0, layer.columns.start) if role == "embeddings" else (layer.rows[0].start, 0)
+        whole = layout.whole_shape(factor, layer.projections[0])
+        return ShardedTensor(key, parameter, parameter.dtype, tuple(parameter.shape), whole, offset, None, replica_id)
     if factor == "b" and sections:
         split = partial(_split_sections, sections, parts)
         return ShardedTensorFactory(key, parameter, split, partial(_join_sections, sections), replica_id)

@@ -1,5 +1,6 @@
 """The adaptable layers of a Megatron model, found by walking its modules whatever its class."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from lora_bridge.adapters.sharding import Sharding
 from lora_bridge.distributed import gather_objects
 from lora_bridge.families import Family, family_of_megatron
 from lora_bridge.families.names import MEGATRON_LINEARS, huggingface_block
-from lora_bridge.models.megatron import checkpointing, layers, naming, wrapping
+from lora_bridge.models.megatron import checkpointing, layers, naming, vocabulary, wrapping
 from lora_bridge.models.megatron.naming import Split, WeightShard
 from lora_bridge.models.sites import ModelSites, Site
 from lora_bridge.spec import Projection, Role
@@ -54,11 +55,14 @@ def find_sites(chunks: list[nn.Module]) -> ModelSites:
     everything = [found for chunk in chunks for found in _ModuleNode(chunk, "", ()).walk()]
     blocks = [found for found in everything if _is_transformer_layer(found.module)]
     if blocks:
-        sites = [site for block in blocks if _is_language_layer(block) for site in _block_sites(block)]
+        sites = [site for block in blocks if _is_in_language_model(block) for site in _block_sites(block)]
     elif any(hasattr(chunk, "pre_process") for chunk in chunks):  # a pipeline stage with no layers
         sites = []
     else:
         sites = [_bare_site(found) for found in everything if layers.linear_weight(found.module) is not None]
+    for found in everything:
+        if vocabulary.is_language_model(found.module) and _is_in_language_model(found):
+            sites += vocabulary.vocabulary_sites(found.module, found.owners)
 
     local = [projection for site in sites for projection in site.layout.projections]
     projections = {projection.name: projection for theirs in gather_objects(local) for projection in theirs}
@@ -73,7 +77,9 @@ def find_sites(chunks: list[nn.Module]) -> ModelSites:
     return ModelSites(chunks, sites, in_order, partial(_finish, chunks, embeddings))
 
 
-def _layer_number(projection: Projection) -> int:
+def _layer_number(projection: Projection) -> float:
+    if projection.spans_vocabulary:
+        return -math.inf if projection.role == "embeddings" else math.inf
     found = re.match(r"model\.layers\.(\d+)\.", projection.name)
     return int(found[1]) if found else 0
 
@@ -82,9 +88,9 @@ def _is_transformer_layer(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in ("layer_number", "self_attention", "mlp"))
 
 
-def _is_language_layer(block: _ModuleNode) -> bool:
-    """Says whether a layer is the language model's. Vision towers and multi-token-prediction heads get no adapter."""
-    return not re.search(r"mtp|vision|visual|audio", block.path)
+def _is_in_language_model(found: _ModuleNode) -> bool:
+    """Says whether a module is the language model's. Vision towers and multi-token-prediction heads get no adapter."""
+    return not re.search(r"mtp|vision|visual|audio", found.path)
 
 
 def _block_sites(block: _ModuleNode) -> Iterator[Site]:

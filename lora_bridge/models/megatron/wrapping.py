@@ -24,7 +24,7 @@ def attach_to_linear(layer: Any, adapter: Adapter) -> None:
     if layers.has_norm(layer):
         layer.keeps_norm_output = getattr(layer, "return_layernorm_output", False)
         layer.return_layernorm_output = True
-    _extend(layer, _Grouped if layers.is_grouped(layer) else _WithNorm if layers.has_norm(layer) else _Linear)
+    extend(layer, _Grouped if layers.is_grouped(layer) else _WithNorm if layers.has_norm(layer) else _Linear)
 
 
 def attach_to_sequential_experts(experts: Any, leaf: str, adapter: Adapter) -> None:
@@ -36,20 +36,20 @@ def attach_to_sequential_experts(experts: Any, leaf: str, adapter: Adapter) -> N
         layer = getattr(expert, leaf)
         # Not registered as a child, so that the adapter is stored once.
         vars(layer).update(expert_adapters=experts.adapter, adapter_key=leaf, expert_index=index)
-        _extend(layer, _OneExpert)
+        extend(layer, _OneExpert)
 
 
 def attach_to_router(router: Any, adapter: Adapter) -> None:
     router.adapter = adapter
-    _extend(router, _Router)
+    extend(router, _Router)
 
 
 def attach_to_shared_expert_gate(shared_expert: Any, adapter: Adapter) -> None:
     shared_expert.adapter = adapter
-    _extend(shared_expert, _GatedSharedExpert)
+    extend(shared_expert, _GatedSharedExpert)
 
 
-def _extend(module: Any, mixin: type) -> None:
+def extend(module: Any, mixin: type) -> None:
     """Gives `module` a subclass of its own class, with the methods of `mixin`."""
     base: type = type(module)
     module.__class__ = _subclass(base, mixin)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from lora_bridge.families import family_named
 from tests.support.ranks import HAS_BRIDGE
 
 OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
@@ -22,8 +23,8 @@ class Layout:
 
     @property
     def runs_on_gpus(self):
-        """The comparisons are in fp32, for which TE has no context-parallel attention kernel."""
-        return self.parallel.get("cp", 1) == 1
+        """The comparisons are in fp32, in which neither TE's context-parallel attention nor FLA's kernels compute."""
+        return self.parallel.get("cp", 1) == 1 and family_named(self.family).delta_net_inputs is None
 
 
 SHARED = {"experts": "shared"}
@@ -67,6 +68,49 @@ LAYOUTS = {
     "qwen3-tp4": Layout(4, "qwen3", {"tp": 4}),
 }
 LAYOUTS = {name: layout for name, layout in LAYOUTS.items() if HAS_BRIDGE or not layout.needs_bridge}
+
+EVERYTHING = {"targets": ["all-linear", "router", "embeddings", "head"]}
+_TP_EP = {"tp": 2, "ep": 2}
+_FOUR_LAYERS = {"layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"]}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+# These load through Bridge, and are also compared with stock transformers. `qwen3_5_moe` has its vision tower.
+FAMILY_LAYOUTS = {
+    "qwen3_5_moe-tp2-ep2": Layout(2, "qwen3_5_moe", _TP_EP, EVERYTHING, model={"mtp_num_hidden_layers": 1}),
+    "qwen3_5_moe-pp2-vpp2": Layout(2, "qwen3_5_moe", {"pp": 2, "vpp": 2}, recompute=True, model=_FOUR_LAYERS),
+    "qwen3_5_moe-cp2-ep2-text": Layout(2, "qwen3_5_moe_text", {"cp": 2, "ep": 2}, OUTER, recompute="selective"),
+    "qwen3_5-tp2-tied-odd_vocabulary": Layout(
+        2,
+        "qwen3_5",
+        {"tp": 2, "sequence_parallel": False},
+        {"targets": ["in_proj_z", "in_proj_a", "q_proj", "embeddings", "head"]},
+        model={"tie_word_embeddings": True, "vocab_size": 273},
+    ),
+    "qwen3_next-tp2-ep2-overlap": Layout(
+        2,
+        "qwen3_next",
+        {**_TP_EP, "provider": {"moe_shared_expert_overlap": True}},
+        ROUTER,
+        model={"num_key_value_heads": 1},
+    ),
+    "qwen3_next-pp2": Layout(2, "qwen3_next", {"pp": 2}, recompute=True, model=_FOUR_LAYERS),
+    "qwen3_next-cp2-etp2": Layout(2, "qwen3_next", {"cp": 2, "etp": 2}, model={"norm_topk_prob": False}),
+    "deepseek_v3-tp2-ep2": Layout(2, "deepseek_v3", _TP_EP, EVERYTHING, model={"vocab_size": 273}),
+    "deepseek_v3-pp2-uneven": Layout(
+        2, "deepseek_v3", {"pp": 2, "provider": {"num_layers_in_first_pipeline_stage": 1}}, recompute=True
+    ),
+    "deepseek_v3-cp2-ep2-yarn": Layout(2, "deepseek_v3", {"cp": 2, "ep": 2}, model={"rope_parameters": _YARN}),
+    "deepseek_v3-tp2-etp2-plain_query": Layout(2, "deepseek_v3", {"tp": 2, "etp": 2}, model={"q_lora_rank": None}),
+    "glm4_moe-tp2-ep2": Layout(2, "glm4_moe", _TP_EP, ROUTER, recompute="selective"),
+    "glm4_moe-pp2": Layout(2, "glm4_moe", {"pp": 2}, EVERYTHING, recompute=True),
+    "glm4_moe-cp2-ep2": Layout(2, "glm4_moe", {"cp": 2, "ep": 2}, EVERYTHING | SHARED),
+    "llama-pp2-vpp2-tied": Layout(2, "llama", {"pp": 2, "vpp": 2}, {"targets": ["embeddings", "head"]}),
+    "llama-dp2-overlap-head": Layout(2, "llama", OVERLAP, {"targets": ["head"]}),
+    "qwen3_5_moe-tp2-ep2-pp2": Layout(4, "qwen3_5_moe", {**_TP_EP, "pp": 2}, EVERYTHING, model=_FOUR_LAYERS),
+    "qwen3_next-tp2-cp2-ep4": Layout(4, "qwen3_next", {"tp": 2, "cp": 2, "ep": 4}),
+    "deepseek_v3-tp2-ep2-pp2": Layout(4, "deepseek_v3", {**_TP_EP, "pp": 2}, OUTER, recompute=True),
+    "glm4_moe-tp2-ep2-pp2": Layout(4, "glm4_moe", {**_TP_EP, "pp": 2}),
+}
 
 MINDSPEED_LAYOUTS = {
     "mindspeed-tp2": Layout(2, "qwen2", {"tp": 2, "sequence_parallel": False}, layers="te"),

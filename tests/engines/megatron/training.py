@@ -74,9 +74,12 @@ def train_step(engine, step):
 
 
 def compare_with_one_process(layout, chunks=None):
-    """Returns the worst relative errors over three steps and all factors, and the number of replicas that differ."""
     chunks = chunks or megatron_chunks(layout)
-    ours, oracle = megatron_engine(layout, chunks), oracle_engine(layout)
+    return compare_engines(megatron_engine(layout, chunks), oracle_engine(layout), chunks)
+
+
+def compare_engines(ours, oracle, chunks):
+    """Returns the worst relative errors over three steps and all factors, and the number of replicas that differ."""
     base = {name: value.clone() for name, value in _base_state(chunks)}
     errors = {"start": worst_error(ours.weights(), oracle.weights()), "loss": 0.0, "grad_norm": 0.0}
     for step in range(3):
