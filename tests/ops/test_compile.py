@@ -30,9 +30,26 @@ CHIPS = {
 RECIPES = [("gpt-oss-20b", {"layer_types": ["sliding_attention", "full_attention"]}), ("qwen3-30b-a3b", {})]
 
 
+def quantised_launches():
+    """Returns the launches that read NF4 or FP8 in decoding and training, for the gate and up projection alone."""
+    found = []
+    with on_a_meta_gpu(found.append):
+        for method in ("nf4", "fp8"):
+            recipe = load_recipe("qwen3-30b-a3b-sft-24gb", [f"model.quantize={method}"])
+            engine = meta_engine(recipe, num_hidden_layers=1)
+            engine.sample([Request(np.arange(1), range(128))], Decoding(2, frozenset()))
+            engine.forward_backward([Sample(np.arange(2049), np.arange(2049) > 2000)], lambda _, x: x.sum())
+    width = 2 * engine.model.config.moe_intermediate_size
+    return [
+        launch
+        for launch in found
+        if "SCALE_RUNS" in launch.kwargs and width in map(launch.kwargs.get, ("IN", "OUT", "NUM_ROWS"))
+    ]
+
+
 @pytest.fixture(scope="module")
 def launches():
-    found = []
+    found = quantised_launches()
     with on_a_meta_gpu(found.append):
         for name, changes in RECIPES:
             engine = meta_engine(load_recipe(name, []), num_hidden_layers=2, **changes)
