@@ -42,6 +42,19 @@ def unpack(
 
 
 @triton.jit
+def _select_level(levels, codes, BIT: tl.constexpr):
+    """Picks from 2 * BIT levels by the low bits of `codes`, with a tree of selects.
+
+    A load for each value would be shorter, but Triton stages such loads in shared memory, and overflows it.
+    """
+    if BIT == 1:
+        low, high = tl.load(levels), tl.load(levels + 1)
+    else:
+        low, high = _select_level(levels, codes, BIT // 2), _select_level(levels + BIT, codes, BIT // 2)
+    return tl.where((codes & BIT) != 0, high, low)
+
+
+@triton.jit
 def load_scaled_tile(
     codes,
     scales,
@@ -72,7 +85,7 @@ def load_scaled_tile(
         bits = ((stored & 0x80) << 8) | ((stored & 0x7F) << 7)
         values = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
     else:
-        values = tl.load(levels + tl.interleave(stored >> 4, stored & 15))
+        values = _select_level(levels, tl.interleave(stored >> 4, stored), 8)
 
     runs = (first_run + tl.arange(0, TILE_COLUMNS // 32))[None, :]
     scales_at = scales + rows // SCALE_ROWS * scales_per_row + runs // SCALE_RUNS
