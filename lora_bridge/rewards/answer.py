@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 _SPECIAL_TOKEN = re.compile(r"<[|\uff5c][^|\uff5c<>\s]{1,64}[|\uff5c]>")  # DeepSeek's have full-width bars.
 _HARMONY_TURN = "<|start|>assistant"
@@ -11,28 +11,45 @@ _HARMONY_FINAL = re.compile(r"<\|channel\|>\s*final\b[^<]*(?:<\|constrain\|>[^<]
 _HARMONY_END = re.compile(r"<\|(?:end|return|call|start|channel)\|>")
 
 
+class BatchEntry(TypedDict):
+    """One answer as TRL's reward functions take it. The prompt and the completion are both text, or both messages."""
+
+    prompt: str | list[dict[str, Any]]
+    completion: str | list[dict[str, Any]]
+    token_ids: list[int]
+    columns: dict[str, Any]  # under the names that the file gives them
+    step: int  # the number of steps that are done
+    num_steps: int
+
+
 @dataclass(frozen=True)
 class Answer:
     """Holds one sampled completion to grade, with its prompt, its row's label and its row's other `fields`.
 
     `prompt` and `completion` are decoded with their special tokens, except for the completion's final stop token.
+    In an episode of several turns, `completion` is all that follows the prompt, and the model's last turn starts at
+    the character `last_turn`.
     """
 
     prompt: str
     completion: str
     label: str | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)
+    last_turn: int = field(default=0, kw_only=True)
+    batch_entry: BatchEntry | None = field(default=None, kw_only=True, repr=False)
 
     @property
     def response(self) -> str:
         """Returns what the model says to the user, without its reasoning, or "" if it never finished reasoning."""
-        _, turn, prefill = self.prompt.rpartition(_HARMONY_TURN)
+        prompt = self.prompt + self.completion[: self.last_turn]
+        completion = self.completion[self.last_turn :]
+        _, turn, prefill = prompt.rpartition(_HARMONY_TURN)
         if turn and (not prefill or prefill.startswith("<|channel|>")):
-            text = _final_channel(prefill, self.completion)
-        elif "<|channel|>" in self.completion:
-            text = _final_channel("", self.completion)
+            text = _final_channel(prefill, completion)
+        elif "<|channel|>" in completion:
+            text = _final_channel("", completion)
         else:
-            text = _after_thinking(self.prompt, self.completion)
+            text = _after_thinking(prompt, completion)
         return _SPECIAL_TOKEN.sub(" ", text).strip()
 
 

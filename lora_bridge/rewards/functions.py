@@ -1,78 +1,133 @@
-"""Imports a reward function, and calls it with the arguments that its signature asks for."""
+"""Calls a reward function with the arguments that its signature asks for, and reads what it returns."""
 
-import asyncio
-import importlib
 import inspect
-import os
-import sys
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Protocol, TypedDict
 
-from lora_bridge.errors import UserError, did_you_mean
+from lora_bridge.errors import UserError
 from lora_bridge.rewards.answer import Answer
+from lora_bridge.rewards.trl_batches import BATCH_NAMES, BatchCall, required_columns
+from lora_bridge.workers.user_code import import_callable, is_async
 
 _OUR_NAMES = ("prompt", "response", "completion", "label", "fields")
 _VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
-class RewardFunction:
-    """Wraps a function that takes our parameter names or verl's, so that it maps an `Answer` to a float.
+class Grade(TypedDict):
+    """One function's result for one answer. `score` is None where it does not apply. `info` is the rest of a dict."""
 
-    The function may be `async`, and may return a number or a dict with a "score".
+    score: float | None
+    info: dict[str, Any]
+
+
+class Needs(TypedDict):
+    """What a reward function must be given."""
+
+    label: bool
+    batches: bool
+    columns: list[str]
+
+
+class _Call(Protocol):
+    """One call of a reward function: its arguments, and how to read its result."""
+
+    arguments: dict[str, Any]
+
+    def results(self, returned: Any) -> list[tuple[Any, dict[str, Any]]]:
+        """Returns each answer's value, and what else the function has logged for it."""
+
+
+class RewardFunction:
+    """Wraps a function that takes our parameter names, verl's or TRL's. TRL's take a batch, and the others one answer.
+
+    The function may be `async`. Its value for an answer is a number, or a dict with a "score".
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._parameters = inspect.signature(function).parameters
+        self.is_concurrent = is_async(function)
         self._names: set[str] = set()
-        self.needs_label = False
-        for name, parameter in inspect.signature(function).parameters.items():
+        if _takes_batches(self._parameters):
+            self.description = Needs(label=False, batches=True, columns=required_columns(self._parameters))
+        else:
+            self.description = Needs(label=self._find_names(), batches=False, columns=[])
+
+    def grade(self, answers: Sequence[Answer]) -> list[Grade] | Awaitable[list[Grade]]:
+        """Makes one call of the function. Unless it takes batches, there must be one answer."""
+        call: _Call = (
+            BatchCall(answers, self._parameters) if self.description["batches"] else _One(answers, self._names)
+        )
+        returned = self._function(**call.arguments)
+
+        async def later() -> list[Grade]:
+            return self._grades(call, await returned)
+
+        return later() if inspect.isawaitable(returned) else self._grades(call, returned)
+
+    def _grades(self, call: _Call, returned: Any) -> list[Grade]:
+        grades = []
+        for value, info in call.results(returned):
+            is_dict = isinstance(value, Mapping)
+            number = value.get("score", "") if is_dict else value
+            if is_dict:
+                info = info | {str(key): item for key, item in value.items() if key != "score"}
+            # TRL turns None into NaN, and then skips both.
+            if self.description["batches"] and (number is None or number != number):
+                grades.append(Grade(score=None, info=info))
+            elif hasattr(number, "__float__"):
+                grades.append(Grade(score=float(number), info=info))
+            else:
+                raise TypeError(f"the reward returned {value!r:.80}, not a number or a dict with a 'score'")
+        return grades
+
+    def _find_names(self) -> bool:
+        """Works out what to pass to a function of one answer, and returns whether it needs a label."""
+        needs_label = False
+        for name, parameter in self._parameters.items():
             is_required = parameter.default is parameter.empty
             if parameter.kind is parameter.VAR_KEYWORD:
-                is_verl = self._names & set(_VERL_NAMES) or getattr(function, "__name__", "") == "compute_score"
+                is_verl = self._names & set(_VERL_NAMES) or getattr(self._function, "__name__", "") == "compute_score"
                 self._names.update(_VERL_NAMES if is_verl else _OUR_NAMES)
             elif name in (*_OUR_NAMES, *_VERL_NAMES) and parameter.kind is not parameter.POSITIONAL_ONLY:
                 self._names.add(name)
-                self.needs_label |= is_required and name in ("label", "ground_truth")
+                needs_label |= is_required and name in ("label", "ground_truth")
             elif is_required and parameter.kind is not parameter.VAR_POSITIONAL:
                 raise UserError(
-                    f"nothing can be passed for the parameter {name!r}. A reward grades one answer, and takes by "
-                    f"keyword any of {', '.join(_OUR_NAMES)}, or verl's {', '.join(_VERL_NAMES)}."
+                    f"nothing can be passed for the parameter {name!r}. A reward of one answer takes by keyword any "
+                    f"of {', '.join(_OUR_NAMES)}, or verl's {', '.join(_VERL_NAMES)}. A reward of a batch takes "
+                    f"TRL's {', '.join(BATCH_NAMES)} and the row's columns."
                 )
         if not self._names:
             raise UserError(f"the function takes nothing to grade. Give it any of {', '.join(_OUR_NAMES)}.")
-
-    def __call__(self, answer: Answer) -> float:
-        result = self._function(**{name: _argument(name, answer) for name in self._names})
-        if inspect.isawaitable(result):
-            # One loop for all answers, since a client that the function keeps is bound to it.
-            self._loop = self._loop or asyncio.new_event_loop()
-            result = self._loop.run_until_complete(result)
-        number: Any = result.get("score") if isinstance(result, Mapping) else result
-        if not hasattr(number, "__float__"):
-            raise TypeError(f"the reward returned {result!r:.80}, not a number or a dict with a 'score'")
-        return float(number)
+        return needs_label
 
 
-def import_function(spec: str) -> Callable[..., Any]:
-    """Imports the function that `file.py:name` or `module:name` refers to."""
-    source, _, name = spec.rpartition(":")
-    module = _import_file(Path(source).expanduser()) if source.endswith(".py") else importlib.import_module(source)
-    function = getattr(module, name, None)
-    if not callable(function):
-        functions = [other for other, value in vars(module).items() if inspect.isfunction(value)]
-        raise UserError(f"{source} has no function {name!r}.{did_you_mean(name, functions)}")
-    return function
+class RewardHandler(RewardFunction):
+    """Serves, in a worker, the function that `file.py:name` or `module:name` refers to."""
+
+    def __init__(self, spec: str) -> None:
+        super().__init__(import_callable(spec))
+
+    def __call__(self, request: list[dict[str, Any]]) -> list[Grade] | Awaitable[list[Grade]]:
+        return self.grade([Answer(**answer) for answer in request])
 
 
-def _import_file(path: Path) -> ModuleType:
-    if not os.path.isfile(path):
-        raise UserError(f"there is no file {path.absolute()}.")
-    sys.path.insert(0, str(path.absolute().parent))  # As for a script: it may import the files beside it.
-    os.environ["LORA_BRIDGE_REWARD_FILE"] = str(path.absolute())
-    return importlib.import_module("lora_bridge.rewards.user_file")
+class _One:
+    """A call of a function of one answer."""
+
+    def __init__(self, answers: Sequence[Answer], names: set[str]) -> None:
+        (answer,) = answers
+        self.arguments = {name: _argument(name, answer) for name in names}
+
+    def results(self, returned: Any) -> list[tuple[Any, dict[str, Any]]]:
+        return [(returned, {})]
+
+
+def _takes_batches(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    batch = [parameters[name] for name in BATCH_NAMES if name in parameters]
+    grades_one = any(name in parameters for name in (*_OUR_NAMES, *_VERL_NAMES))
+    return any(parameter.default is parameter.empty or not grades_one for parameter in batch)
 
 
 def _argument(name: str, answer: Answer) -> Any:

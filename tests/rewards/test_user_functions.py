@@ -59,7 +59,7 @@ def in_pool(response):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(square, [int(response)])
 
-def batched(completions):
+def misnamed(answers):
     return [0]
 """
 
@@ -108,7 +108,7 @@ def test_each_failure_stays_with_its_answer():
 
 
 def test_a_hang_in_c_is_ended_with_its_children_and_grading_goes_on():
-    with closing(load_reward("mine.py:evaluate", timeout_seconds=1.5)) as reward:
+    with closing(load_reward("mine.py:evaluate", timeout_seconds=1.5, concurrency=1)) as reward:
         before, hung, after = reward.score([Answer("Q", text) for text in ("os.getpid()", "hang()", "7")])
     assert "no result within 1.5 s" in hung.error
     assert (after.total, after.error) == (7, None)
@@ -167,7 +167,7 @@ def test_neither_the_worker_nor_its_children_outlive_a_killed_trainer(last_answe
         ("absent.py:f", "no file .*absent.py"),
         ("absent:f", "No module named 'absent'"),
         ("mine.py:compute_scor", "Did you mean 'compute_score'"),
-        ("mine.py:batched", "parameter 'completions'"),
+        ("mine.py:misnamed", "parameter 'answers'"),
         ("mine.py:hang", "nothing to grade"),
         ("broken.py:f", r"KeyError: 'x' \(.*broken.py, line 2\)"),
     ],

@@ -1,8 +1,6 @@
 """Runs on every rank: models that load through Megatron-Bridge, against both one-process references."""
 
 from contextlib import contextmanager
-from dataclasses import replace
-from unittest import mock
 
 import torch
 import torch.distributed as dist

@@ -1,7 +1,7 @@
-"""Ends a reward's worker process with all that it has started.
+"""Ends a worker process with all that it has started.
 
-Run as a script, it waits for the trainer to die, and then does so. That takes a process of its own, since a worker that
-is stuck in C code can run no thread of ours.
+Run as a script, it waits for the trainer to die, and then ends the workers that are left. That takes a process of
+its own, since a worker that is stuck in C code can run no thread of ours.
 """
 
 import os
@@ -23,5 +23,9 @@ def kill_with_children(pid: int) -> None:
 
 
 if __name__ == "__main__":
-    sys.stdin.read()  # The trainer holds the other end, and never writes to it.
-    kill_with_children(int(sys.argv[1]))
+    # The trainer writes a worker's id when it starts, and again when it has ended. The pipe closes with the trainer.
+    running: set[int] = set()
+    for line in sys.stdin:
+        running ^= {int(line)}
+    for pid in running:
+        kill_with_children(pid)

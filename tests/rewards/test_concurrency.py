@@ -1,0 +1,76 @@
+"""Slow rewards run side by side, and a failure still stays with its answer. Nothing here compares times."""
+
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from lora_bridge.rewards import Answer, load_reward
+
+SOURCE = """
+import asyncio, os, time
+from pathlib import Path
+
+running = most = 0
+full = asyncio.Event()
+
+async def five_at_once(response):
+    global running, most
+    running += 1
+    most = max(most, running)
+    if running == 5:
+        full.set()
+    await full.wait()
+    await asyncio.sleep(0.01)
+    running -= 1
+    return most
+
+async def act(response):
+    await asyncio.sleep(0.05)
+    if response == "waits":
+        await asyncio.sleep(1000)
+    elif response == "blocks":
+        sum(range(10**12))
+    elif response == "dies":
+        os._exit(3)
+    return float(response)
+
+def meet(response):
+    # The first call shows that the function is slow. The others end only when three processes have had one.
+    Path(f"{os.getpid()}.pid").touch()
+    time.sleep(2 if response == "first" else 0)
+    while response != "first" and len(list(Path().glob("*.pid"))) < 3:
+        time.sleep(0.05)
+    return os.getpid()
+"""
+
+
+@pytest.fixture(autouse=True)
+def reward_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(SOURCE)
+
+
+def scores_of(name, texts, timeout_seconds=60, **options):
+    with closing(load_reward(f"mine.py:{name}", timeout_seconds=timeout_seconds, **options)) as reward:
+        return reward.score([Answer("Q", text) for text in texts])
+
+
+def test_async_calls_overlap_up_to_the_limit():
+    assert {score.total for score in scores_of("five_at_once", "x" * 20, concurrency=5)} == {5}
+
+
+def test_a_slow_function_gets_more_processes_up_to_the_limit():
+    scores = scores_of("meet", ["first", *"x" * 30], concurrency=3)
+    assert [score.error for score in scores] == [None] * 31
+    assert len({score.total for score in scores}) == 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("waits", "within 1 s"), pytest.param("blocks", "within 1 s", marks=pytest.mark.slow), ("dies", "exit status 3")],
+)
+def test_one_async_call_does_not_take_the_others_with_it(fault, message):
+    first, failed, *others = scores_of("act", ["0", fault, "1", "2"], timeout_seconds=1)
+    assert message in failed.error
+    assert [(score.total, score.error) for score in (first, *others)] == [(0, None), (1, None), (2, None)]
