@@ -1,5 +1,5 @@
 # Expert LoRA GRPO on gpt-oss-120b. Laid out for eight 80 GB GPUs and a vLLM server on others; not yet run on them.
-# No GPU holds the whole model, so sampling needs the server (docs/grpo.md). Point rollout.url at it.
+# No GPU holds the whole model, so sampling needs the server (docs/servers.md). Point rollout.url at it.
 # EP8 is the layout of Megatron-Bridge's LoRA recipe for this model. The rest is gpt-oss-20b's.
 extends: gpt-oss-20b
 engine: megatron

@@ -1,5 +1,5 @@
 # Attention and expert LoRA GRPO on Qwen3-30B-A3B, with competition maths.
-# Laid out for four 80 GB GPUs and a vLLM server on another (docs/grpo.md); not yet run on them.
+# Laid out for four 80 GB GPUs and a vLLM server on another (docs/servers.md); not yet run on them.
 # Rank, alpha and learning rate follow verl's LoRA example for this size; data, batch and answer length follow miles'.
 task: grpo
 engine: megatron

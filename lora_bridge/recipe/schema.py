@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -192,9 +193,14 @@ class GrpoSection(Section):
         return self.mini_batches or self.updates_per_rollout
 
 
+def _one_or_several(urls: str | list[str] | None) -> str | list[str] | None:
+    """Unwraps a list of one, since the command line gives every value of a key that takes lists as a list."""
+    return next(iter(urls), None) if isinstance(urls, list) and len(urls) < 2 else urls
+
+
 class RolloutSection(Section):
     backend: Literal["local", "vllm", "sglang"] = "local"
-    url: str | None = None
+    url: Annotated[str | list[str] | None, AfterValidator(_one_or_several)] = None
     max_new_tokens: Annotated[int, Field(gt=0, le=10_000_000)] = 1024
     temperature: PositiveFloat = 1.0
     batch_size: PositiveInt = 256
@@ -202,6 +208,11 @@ class RolloutSection(Section):
     timeout: Annotated[float, Field(gt=0, le=1_000_000_000)] = 1200.0
     retries: NonNegativeInt = 3
     adapter_dir: str | None = None
+
+    @property
+    def urls(self) -> list[str]:
+        """Returns the address of each server."""
+        return [self.url] if isinstance(self.url, str) else self.url or []
 
 
 class LogSection(Section):

@@ -3,15 +3,20 @@
 import json
 import os
 import ssl
-import time
+from collections.abc import Collection
 from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
 from lora_bridge.errors import UserError
-from lora_bridge.rollouts.deadline import Deadline
+from lora_bridge.rollouts.cancellation import Cancellation, Deadline
+from lora_bridge.rollouts.liveness import LivenessWatch
 
-_CONNECT_SECONDS = 10
+# Both servers answer it without waiting for the model.
+MODELS_ROUTE = "/v1/models"
+
+_CONNECT_SECONDS = 5
+_BEST_EFFORT_SECONDS = 10
 _LONGEST_PAUSE_SECONDS = 30
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 _QUOTED_CHARACTERS = 500
@@ -19,6 +24,10 @@ _QUOTED_CHARACTERS = 500
 
 class RefusedError(UserError):
     """The server was reached, and answered with an error status."""
+
+
+class UnreachableError(UserError):
+    """No answer came from the server."""
 
 
 class Connection:
@@ -44,31 +53,43 @@ class Connection:
         # reused, which would cost a retry.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
         self._transport = httpx2.HTTPTransport(verify=ssl.create_default_context(), limits=limits)
+        self._liveness = LivenessWatch(self._is_listening)
 
-    def request(self, route: str, body: dict[str, Any] | None = None, *, best_effort: bool = False) -> bytes:
+    def request(
+        self,
+        route: str,
+        body: dict[str, Any] | None = None,
+        cancellation: Cancellation | None = None,
+        *,
+        best_effort: bool = False,
+        final_statuses: Collection[int] = (),
+    ) -> bytes:
         """POSTs `body` to `route`, or GETs it if there is no body, and returns the reply's content.
 
-        A network failure or a busy server is retried after a growing pause. A `best_effort` request, as for cleaning
-        up, is tried once and with a short timeout.
+        A network failure, a server that has gone or a busy one is retried after a growing pause, but `final_statuses`
+        are not. A `best_effort` request, as for cleaning up, is tried once and with a short timeout.
         """
         import httpx2
 
+        cancellation = cancellation or Cancellation()
         retries = 0 if best_effort else self._retries
-        seconds = min(self._timeout, _CONNECT_SECONDS) if best_effort else self._timeout
+        seconds = min(self._timeout, _BEST_EFFORT_SECONDS) if best_effort else self._timeout
         for attempt in range(retries + 1):
-            time.sleep(min(2**attempt - 1, 2 * _LONGEST_PAUSE_SECONDS) / 2)
+            cancellation.sleep(min(2**attempt - 1, 2 * _LONGEST_PAUSE_SECONDS) / 2)
+            deadline = Deadline(seconds)
             try:
-                status, content = self._send(route, body, seconds)
-            except (httpx2.RequestError, httpx2.InvalidURL, UnicodeError, TimeoutError) as error:
+                with cancellation.including(deadline), self._liveness.including(deadline):
+                    status, content = self._send(route, body, deadline)
+            except (httpx2.RequestError, httpx2.InvalidURL, UnicodeError, TimeoutError, ConnectionError) as error:
                 if attempt < retries:
                     continue
-                is_slow = isinstance(error, httpx2.TimeoutException | TimeoutError)
+                is_slow = isinstance(error, TimeoutError)
                 fix = "If it is only slow, raise rollout.timeout" if is_slow else "Start it, or correct rollout.url"
-                raise UserError(
+                raise UnreachableError(
                     f"The rollout server at {self.url} did not answer {route} (tries: {retries + 1}): "
                     f"{self.excerpt(str(error).rstrip('.'))}. {fix}, and run the same command again."
                 ) from None
-            if status not in _BUSY_STATUSES:
+            if status not in _BUSY_STATUSES or status in final_statuses:
                 break
         if status in (401, 403):
             raise RefusedError(f"The rollout server at {self.url} wants a valid API key. Set {self._key_variable}.")
@@ -77,9 +98,16 @@ class Connection:
             raise RefusedError(f"The rollout server at {self.url} answered {route} with {status}: {text}")
         return content
 
-    def request_json(self, route: str, body: dict[str, Any] | None = None) -> Any:
+    def request_json(
+        self,
+        route: str,
+        body: dict[str, Any] | None = None,
+        cancellation: Cancellation | None = None,
+        *,
+        best_effort: bool = False,
+    ) -> Any:
         """Sends a request as `request` does, and parses the reply as JSON."""
-        content = self.request(route, body)
+        content = self.request(route, body, cancellation, best_effort=best_effort)
         try:
             return json.loads(content)
         except ValueError:
@@ -90,11 +118,20 @@ class Connection:
         """Shortens a server's reply for an error message, and masks the API key in it."""
         return (text.replace(self._key, "***") if self._key else text)[:_QUOTED_CHARACTERS]
 
-    def _send(self, route: str, body: dict[str, Any] | None, seconds: float) -> tuple[int, bytes]:
+    def _is_listening(self) -> bool:
+        """Returns whether the server still takes connections. One that is too busy to answer soon still does."""
         import httpx2
 
-        timeout = httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
-        deadline = Deadline(seconds)
+        try:
+            self._send(MODELS_ROUTE, None, Deadline(_BEST_EFFORT_SECONDS))
+        except (httpx2.RequestError, httpx2.InvalidURL, UnicodeError, OSError) as error:
+            return isinstance(error, TimeoutError)
+        return True
+
+    def _send(self, route: str, body: dict[str, Any] | None, deadline: Deadline) -> tuple[int, bytes]:
+        import httpx2
+
+        timeout = httpx2.Timeout(None, connect=min(deadline.seconds, _CONNECT_SECONDS))
         request = httpx2.Request(
             "GET" if body is None else "POST",
             self._base_url + route,

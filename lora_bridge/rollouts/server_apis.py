@@ -6,8 +6,18 @@ from typing import Any, Literal
 
 from lora_bridge.sampling.protocol import Decoding
 
-# These turn off every filter on sampling. A server would take any that a request omits from the generation config.
-_WHOLE_DISTRIBUTION = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+# These turn off every filter and penalty. A server would take any that a request omits from the model's generation
+# config or from its own flags.
+_WHOLE_DISTRIBUTION = {
+    "n": 1,
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "ignore_eos": False,
+}
 
 
 @dataclass(frozen=True)
@@ -20,8 +30,13 @@ class ServerApi:
     load_route: str
     unload_route: str
     generate_route: str
-    # What the server must be started with to take adapters.
+    # What it must be started with, besides --enable-lora and --max-lora-rank, to take adapters while it runs.
+    launch_variables: tuple[str, ...]
     launch_options: str
+    # The flag that sets the context length.
+    context_option: str
+    # The flag without which its log-probabilities ignore the temperature, if it needs one.
+    logprobs_option: str | None
     # (adapter name, prompt, seed, decoding) -> the request's body
     request_body: Callable[[str, list[int], int, Decoding], dict[str, Any]]
     # the reply's body -> token ids, their log-probabilities, and "stop", "length" or another reason for ending
@@ -36,6 +51,8 @@ def _vllm_request_body(adapter: str, prompt: list[int], seed: int, decoding: Dec
         "temperature": decoding.temperature,
         "seed": seed,
         "stop_token_ids": sorted(decoding.stop_token_ids),
+        "min_tokens": 0,
+        "watermarking": False,
         "logprobs": 0,  # the sampled token's, and no alternatives
         "return_token_ids": True,
         **_WHOLE_DISTRIBUTION,
@@ -55,6 +72,7 @@ def _sglang_request_body(adapter: str, prompt: list[int], seed: int, decoding: D
         "sampling_params": {
             "max_new_tokens": decoding.max_new_tokens,
             "temperature": decoding.temperature,
+            "min_new_tokens": 0,
             "sampling_seed": seed,
             "stop_token_ids": sorted(decoding.stop_token_ids),
             **_WHOLE_DISTRIBUTION,
@@ -75,7 +93,10 @@ SERVER_APIS = {
         load_route="/v1/load_lora_adapter",
         unload_route="/v1/unload_lora_adapter",
         generate_route="/v1/completions",
-        launch_options="VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a large enough --max-lora-rank",
+        launch_variables=("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1",),
+        launch_options="",
+        context_option="--max-model-len",
+        logprobs_option="--logprobs-mode processed_logprobs",
         request_body=_vllm_request_body,
         parse_reply=_parse_vllm_reply,
     ),
@@ -85,7 +106,10 @@ SERVER_APIS = {
         load_route="/load_lora_adapter",
         unload_route="/unload_lora_adapter",
         generate_route="/generate",
-        launch_options="--enable-lora, --lora-target-modules and a large enough --max-lora-rank",
+        launch_variables=(),
+        launch_options="--lora-target-modules all --lora-backend triton --lora-strict-loading",
+        context_option="--context-length",
+        logprobs_option=None,
         request_body=_sglang_request_body,
         parse_reply=_parse_sglang_reply,
     ),

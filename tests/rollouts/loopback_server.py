@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 # What a model's generation config would make a server do, unless the request says otherwise.
 DEFAULT_TOP_K = 5
+DEFAULT_PENALTY = 1.5
 
 
 @torch.no_grad()
@@ -39,15 +40,21 @@ def merged(base, folder):
 
 
 @torch.no_grad()
-def generate(model, prompt, limit, seed, settings):
+def generate(model, prompt, limit, seed, settings, raw_logprobs=False):
     generator, tokens, logprobs = torch.Generator().manual_seed(seed), [], []
     while len(tokens) < limit:
-        logits = model(input_ids=torch.tensor([prompt + tokens])).logits[0, -1] / (settings["temperature"] or 1)
+        raw = model(input_ids=torch.tensor([prompt + tokens])).logits[0, -1]
+        counts = torch.tensor(tokens, dtype=torch.long).bincount(minlength=len(raw))
+        logits = raw - settings.get("presence_penalty", DEFAULT_PENALTY) * counts.sign()
+        logits -= settings.get("frequency_penalty", DEFAULT_PENALTY) * counts
+        logits /= settings["temperature"] or 1
+        if allowed := settings.get("allowed_token_ids"):
+            logits[~torch.isin(torch.arange(len(logits)), torch.tensor(allowed))] = -torch.inf
         if (top_k := settings.get("top_k", DEFAULT_TOP_K)) > 0:
             logits[logits < logits.topk(top_k).values[-1]] = -torch.inf
         token = logits.softmax(0).multinomial(1, generator=generator) if settings["temperature"] else logits.argmax()
         tokens.append(int(token))
-        logprobs.append(float(logits.log_softmax(0)[tokens[-1]]))
+        logprobs.append(float((raw if raw_logprobs else logits).log_softmax(0)[tokens[-1]]))
         if tokens[-1] in settings["stop_token_ids"]:
             return tokens, logprobs, "stop"
     return tokens, logprobs, "length"
@@ -65,10 +72,12 @@ class LoopbackServer(ThreadingHTTPServer):
         self.loaded, self.models, self.faults, self.routes = set(), {}, {}, []
         self.ignores_adapters, self.num_active, self.most_active = False, 0, 0
         self.seconds_per_byte = 0
+        self.context_length, self.raw_logprobs = 4096, False
         self.model_lock, self.count_lock = threading.Lock(), threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def server_close(self):
+        """Closes the port and, like vLLM after SIGTERM, leaves the open requests as they are."""
         self.shutdown()
         super().server_close()
 
@@ -78,7 +87,8 @@ class LoopbackServer(ThreadingHTTPServer):
     def reply(self, route, body):
         prefix = "/v1" if self.backend == "vllm" else ""
         if route == "/v1/models":
-            return 200, {"object": "list", "data": [{"id": name} for name in ("base", *self.loaded)]}
+            base = {"id": "base", "max_model_len": self.context_length}
+            return 200, {"object": "list", "data": [base, *({"id": name} for name in self.loaded)]}
         if route == f"{prefix}/load_lora_adapter":
             if (name := body["lora_name"]) in self.loaded:
                 return 400, {"error": "already loaded"}
@@ -88,9 +98,10 @@ class LoopbackServer(ThreadingHTTPServer):
         if route == f"{prefix}/unload_lora_adapter" and body["lora_name"] in self.loaded:
             self.loaded.remove(body["lora_name"])
             return 200, "Success"
-        if (route, self.backend) == ("/v1/completions", "vllm") and body["model"] in self.loaded:
+        if (route, self.backend) == ("/v1/completions", "vllm") and body["model"] in ("base", *self.loaded):
             model = self._model(body["model"])
-            tokens, logprobs, reason = generate(model, body["prompt"], body["max_tokens"], body["seed"], body)
+            limit = min(body["max_tokens"], self.context_length - len(body["prompt"]))
+            tokens, logprobs, reason = generate(model, body["prompt"], limit, body["seed"], body, self.raw_logprobs)
             choice = {"text": "", "finish_reason": reason, "token_ids": tokens if body["return_token_ids"] else None}
             choice["logprobs"] = None if body["logprobs"] is None else {"token_logprobs": logprobs}
             return 200, {"choices": [choice]}
@@ -104,7 +115,7 @@ class LoopbackServer(ThreadingHTTPServer):
         return 404, {"detail": "Not Found"}
 
     def _model(self, name):
-        return self.base if self.ignores_adapters else self.models[name]
+        return self.base if self.ignores_adapters or name == "base" else self.models[name]
 
 
 def late(reply):
@@ -118,14 +129,14 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         with server.count_lock:
             server.routes.append(self.path)
-            server.num_active += 1
+            server.num_active += self.command == "POST"
             server.most_active = max(server.most_active, server.num_active)
             fault = server.faults[self.path].pop(0) if server.faults.get(self.path) else lambda reply: reply
         with server.model_lock:
             is_allowed = server.key is None or self.headers["Authorization"] == f"Bearer {server.key}"
             reply = server.reply(self.path, body) if is_allowed else (401, {"error": "Unauthorized"})
         with server.count_lock:
-            server.num_active -= 1
+            server.num_active -= self.command == "POST"
         status, content, *headers = fault(reply)
         data = (content if isinstance(content, str) else json.dumps(content)).encode()
         self.send_response(status)

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lora_bridge.errors import UserError
+from lora_bridge.rollouts import liveness
+from lora_bridge.rollouts.cancellation import Cancellation, CancelledError
 from lora_bridge.rollouts.connection import Connection
 from tests.rollouts.loopback_server import LoopbackServer
 
@@ -31,7 +33,7 @@ def test_a_proxy_in_the_environment_is_not_used(server, bystander, monkeypatch):
         monkeypatch.setenv(name, bystander.url)
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
-    assert connect(server.url).request_json("/v1/models")["data"] == [{"id": "base"}]
+    assert connect(server.url).request_json("/v1/models")["data"][0]["id"] == "base"
     assert not bystander.routes
 
 
@@ -53,6 +55,27 @@ def test_a_path_in_the_url_comes_before_the_route(server):
     with pytest.raises(UserError, match="404"):
         connect(f"{server.url}/team/v1/").request("/v1/models")
     assert server.routes == ["/team/v1/models"]
+
+
+def test_a_slow_server_that_still_listens_is_waited_for(server, monkeypatch):
+    monkeypatch.setattr(liveness, "_SECONDS_BETWEEN_PROBES", 0.01)
+    probed = threading.Event()
+    server.faults = {
+        "/slow": [lambda _: probed.wait(60) and (200, "done")],
+        "/v1/models": [lambda _: (503, "busy")] * 4 + [lambda reply: probed.set() or reply],
+    }
+    assert connect(server.url).request("/slow", {}) == b"done"
+
+
+def test_cancelling_ends_an_open_request_and_refuses_the_next(server):
+    cancellation = Cancellation()
+    released = threading.Event()
+    server.faults = {"/slow": [lambda _: cancellation.cancel() or released.wait(600)]}
+    for _ in range(2):
+        with pytest.raises(CancelledError):
+            connect(server.url).request("/slow", {}, cancellation)
+    released.set()
+    assert server.routes.count("/slow") == 1
 
 
 def test_the_client_does_not_limit_concurrent_requests(server):

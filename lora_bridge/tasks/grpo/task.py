@@ -1,7 +1,7 @@
 """A GRPO step: sample, grade, learn."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from statistics import fmean
@@ -62,7 +62,12 @@ class GrpoTask(Task[Prompt, Graded]):
 
     def connect(self) -> None:
         if self._server is not None:
-            self._server.connect()
+            splits = [rows for rows in (self.data.train, self.data.eval) if rows]
+            self._server.connect(max(int(rows.lengths().max()) for rows in splits), self.decoding)
+
+    def interrupt_on(self, stop_signal: Callable[[], int]) -> None:
+        if self._server is not None:
+            self._server.stop_signal = stop_signal
 
     def start(self, engine: Engine) -> None:
         if self._server is None and (reason := engine.sampling_unsupported_reason()):

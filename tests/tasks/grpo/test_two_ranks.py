@@ -1,5 +1,7 @@
 """GRPO on two ranks equals GRPO in one process, at each layout and with routing replay."""
 
+import signal
+import threading
 from contextlib import closing, nullcontext
 from dataclasses import replace
 
@@ -12,7 +14,7 @@ from lora_bridge import inject
 from lora_bridge.distributed import gather_objects
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.loading import load_model
-from lora_bridge.errors import UserError
+from lora_bridge.errors import Interrupted, UserError
 from lora_bridge.models.sites import AdapterInit
 from lora_bridge.planning.settings import engine_settings, model_source
 from lora_bridge.tasks.grpo.learner import Learner
@@ -91,7 +93,7 @@ def compare_with_one_process(folder, name):
 
 
 @Ranks(2)
-def test_a_servers_answers_and_errors_reach_the_second_rank(folder):
+def test_a_servers_answers_and_errors_and_a_signal_reach_both_ranks(folder):
     with LoopbackServer("sglang", tiny_model("gpt_oss")) if dist.get_rank() == 0 else nullcontext() as server:
         rollout = {"backend": "sglang", "url": gather_objects(server and server.url)[0], "max_new_tokens": 4}
         recipe = tiny_recipe(folder / "gpt_oss", folder / "served", rollout=rollout)
@@ -102,3 +104,11 @@ def test_a_servers_answers_and_errors_reach_the_second_rank(folder):
                 server.faults = {"/generate": [lambda _: (400, "refused")]}
             with pytest.raises(UserError, match="400: refused"):
                 task.train_step(3, 1e-2)
+            released = threading.Event()
+            if server:
+                server.faults = {"/load_lora_adapter": [lambda _: released.wait()]}
+            task.interrupt_on(lambda: 0 if server else signal.SIGTERM)  # Only the rank that is not waiting gets it.
+            with pytest.raises(Interrupted) as interruption:
+                task.train_step(3, 1e-2)
+            released.set()
+            assert interruption.value.signal_number == signal.SIGTERM
