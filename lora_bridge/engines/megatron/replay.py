@@ -43,13 +43,16 @@ class RouteReplay:
         layers = sorted({layer for theirs in layers_by_rank for layer in theirs})
         columns = [layers.index(router.layer_number) for router in routers]
         sized = [(router, self._config.num_moe_experts) for router in routers]
-        was_fused = self._config.moe_router_fusion
-        self._config.moe_router_fusion = False  # The fused kernel calls no topk that could be intercepted.
+        # The fused kernel calls no topk that could be intercepted. In a hybrid model, each layer has its own config.
+        fused = [router.config for router in routers if router.config.moe_router_fusion]
+        for config in fused:
+            config.moe_router_fusion = False
         try:
             with choosing_experts(sized, "routing", lambda index, _: self._choice(columns[index])):
                 yield
         finally:
-            self._config.moe_router_fusion = was_fused
+            for config in fused:
+                config.moe_router_fusion = True
 
     @contextmanager
     def forward_step(self, samples: Sequence[Sample], packed: PackedBatch) -> Iterator[None]:

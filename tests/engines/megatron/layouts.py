@@ -101,7 +101,9 @@ FAMILY_LAYOUTS = {
     ),
     "deepseek_v3-cp2-ep2-yarn": Layout(2, "deepseek_v3", {"cp": 2, "ep": 2}, model={"rope_parameters": _YARN}),
     "deepseek_v3-tp2-etp2-plain_query": Layout(2, "deepseek_v3", {"tp": 2, "etp": 2}, model={"q_lora_rank": None}),
-    "glm4_moe-tp2-ep2": Layout(2, "glm4_moe", _TP_EP, ROUTER, recompute="selective"),
+    "glm4_moe-tp2-ep2": Layout(
+        2, "glm4_moe", {**_TP_EP, "provider": {"moe_router_bias_update_rate": 0.1}}, ROUTER, recompute="selective"
+    ),
     "glm4_moe-pp2": Layout(2, "glm4_moe", {"pp": 2}, EVERYTHING, recompute=True),
     "glm4_moe-cp2-ep2": Layout(2, "glm4_moe", {"cp": 2, "ep": 2}, EVERYTHING | SHARED),
     "llama-pp2-vpp2-tied": Layout(2, "llama", {"pp": 2, "vpp": 2}, {"targets": ["embeddings", "head"]}),
@@ -110,6 +112,16 @@ FAMILY_LAYOUTS = {
     "qwen3_next-tp2-cp2-ep4": Layout(4, "qwen3_next", {"tp": 2, "cp": 2, "ep": 4}),
     "deepseek_v3-tp2-ep2-pp2": Layout(4, "deepseek_v3", {**_TP_EP, "pp": 2}, OUTER, recompute=True),
     "glm4_moe-tp2-ep2-pp2": Layout(4, "glm4_moe", {**_TP_EP, "pp": 2}),
+}
+# What is broken on purpose, each with a layout that must then differ.
+FAULTS = {
+    "inputs_not_by_head": Layout(1, "qwen3_next"),
+    "b_and_a_swapped": Layout(1, "qwen3_5_moe"),
+    "gates_in_order": Layout(1, "qwen3_5_moe"),
+    "no_boundaries": Layout(1, "qwen3_next"),
+    "up_before_gate": Layout(1, "glm4_moe"),
+    "unsummed_latents": Layout(2, "deepseek_v3", _TP_EP, {"targets": ["q_a_proj", "kv_a_proj_with_mqa"]}),
+    "vocabulary_parts_swapped": Layout(2, "llama", {"tp": 2}, {"targets": ["embeddings", "head"]}),
 }
 
 MINDSPEED_LAYOUTS = {

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.engines.megatron.layouts import FAMILY_LAYOUTS
+from tests.engines.megatron.layouts import EVERYTHING, FAMILY_LAYOUTS, FAULTS, Layout
 from tests.engines.megatron.test_layouts import assert_equals_one_process, has_gpus, needs_bridge, run
+from tests.support.ranks import MEGATRON, Ranks
 
 pytestmark = needs_bridge
 
@@ -16,3 +17,33 @@ def test_three_steps_equal_one_process_and_stock_transformers(name):
     every_rank = run("families:compare_with_both", layout, ranks=layout.ranks)
     print("ERRORS", name, {k: f"{v:.0e}" for k, v in every_rank[0]["errors"].items()})
     assert_equals_one_process(every_rank)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_comparison_notices_a_wrong_mapping_and_a_leak_between_samples(fault):
+    layout = FAULTS[fault]
+    errors = Ranks(layout.ranks, prepare=MEGATRON).run("tests.engines.megatron.families:with_a_fault", fault, layout)[
+        0
+    ]["errors"]
+    print("ERRORS", fault, {k: f"{v:.0e}" for k, v in errors.items()})
+    assert min(errors["gradients"], errors["stock gradients"]) > 1e-2
+
+
+def test_absorbed_attention_refuses_the_projection_that_it_would_skip_and_trains_the_others():
+    (result,) = run("families:absorbed_attention", ranks=1)
+    assert "linear_kv_down_proj" in result["called"]
+    assert "linear_kv_up_proj" not in result["called"]
+    assert "layers.0.self_attn.kv_b_proj: absorbed MLA" in result["refusal"]
+    assert result["trained"] == ["kv_a_proj_with_mqa", "q_a_proj", "q_b_proj"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v3"])
+def test_a_bfloat16_base_trains_and_keeps_the_routers_bias_exact(family):
+    (result,) = run("families:in_bfloat16", Layout(1, family, lora=EVERYTHING), ranks=1)
+    ours, in_fp32 = result["losses"]
+    assert ours[2] < ours[1] < ours[0]
+    assert ours == pytest.approx(in_fp32, rel=0.02)
+    assert result["biases"][0] == result["biases"][1]
+    assert len(result["biases"][0]) == (family == "deepseek_v3")
