@@ -13,6 +13,8 @@ from torch import nn
 from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from lora_bridge.errors import UserError
+
 if TYPE_CHECKING:
     from megatron.bridge import AutoBridge
 
@@ -45,6 +47,8 @@ def setting_names(provider: Any) -> set[str]:
 
 def build_chunks(bridge: "AutoBridge", provider: Any) -> list[nn.Module]:
     """Returns this rank's chunks of the model, under the global parallel state. Their weights are not initialised."""
+    if provider.linear_attention_freq:
+        _check_delta_net_kernels(provider)
     if _is_model_config(provider):
         chunks = bridge.get_model(provider, load_weights=False, wrap_with_ddp=False)
     else:
@@ -65,6 +69,21 @@ class _InMultimodalModel(nn.Module):
         super().__init__()
         self.language_model = chunk
         self.config = chunk.config
+
+
+def _check_delta_net_kernels(provider: Any) -> None:
+    """Refuses Gated DeltaNet without a kernel that starts afresh at each sample of a packed micro-batch."""
+    from megatron.core.ssm.gated_delta_net.common import HAVE_FLA
+
+    if not HAVE_FLA:
+        raise UserError(
+            "On Megatron, this model's Gated DeltaNet needs FLA's kernels. Run `pip install flash-linear-attention`."
+        )
+    if provider.deterministic_mode or provider.gdn_kernel_backend == "torch":
+        raise UserError(
+            "The Megatron engine packs its samples, which Gated DeltaNet cannot do with deterministic_mode or with "
+            "gdn_kernel_backend=torch. Take those out of megatron.provider."
+        )
 
 
 def _language_bridge(bridge: "AutoBridge") -> "AutoBridge":

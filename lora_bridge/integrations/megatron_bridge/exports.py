@@ -57,6 +57,11 @@ def _export_adapter_weights(original: Callable[..., Any], call: dict[str, Any]) 
     # Read now: the host may offload or swap the parameters before it draws the tensors.
     weights = _current_weights(chunks)
     _check_names(weights, pretrained)
+    if name := _vocabulary_layer(weights):
+        raise UserError(
+            f"Cannot stream the adapter of {name}: no reader of this stream is known to apply it. Send merged "
+            "weights or use save_hf_adapter, or drop the targets 'embeddings' and 'head'."
+        )
     family = family_of(_config(pretrained))
     device = "cpu" if call["cpu"] else collective_device()
     dtype = unwrapped(chunks[0]).config.params_dtype
@@ -108,6 +113,11 @@ def _stream_weights(original: Callable[..., Any], call: dict[str, Any]) -> Any:
         return original(**call)
     weights = _current_weights(chunks)
     _check_names(weights, call["hf_pretrained"])
+    if _is_tied(call["hf_pretrained"]) and (name := _vocabulary_layer(weights)):
+        raise UserError(
+            f"Cannot merge the adapter of {name}: this model's embeddings and head share one weight, and each needs "
+            "its own update. Use save_hf_adapter, and then `lora-bridge merge`, which unties them."
+        )
     merger = Merger(weights, family_of(_config(call["hf_pretrained"])))
     base: Iterator[Any] = original(**call | {"merge_adapter_weights": False})
     return (item._replace(weight=_merged(merger, item.param_name, item.weight)) for item in base)
@@ -149,6 +159,15 @@ def _config(pretrained: Any) -> PreTrainedConfig:
     return getattr(pretrained, "config", pretrained)
 
 
+def _is_tied(pretrained: Any) -> bool:
+    return getattr(_config(pretrained), "tie_word_embeddings", False)
+
+
+def _vocabulary_layer(weights: AdapterWeights) -> str | None:
+    """Returns the name of the embeddings or the head, if either is adapted."""
+    return next((name for name, factors in weights.items() if factors.projection.spans_vocabulary), None)
+
+
 def _check_names(weights: AdapterWeights, pretrained: Any) -> None:
     """Refuses an adapted projection that the checkpoint does not name, since its update would be lost unnoticed."""
     source = getattr(getattr(pretrained, "state", None), "source", None)
@@ -156,6 +175,8 @@ def _check_names(weights: AdapterWeights, pretrained: Any) -> None:
         return
     merger = Merger(weights, family_of(_config(pretrained)))
     found = {location.projection.name for key in source.get_all_keys() if (location := merger.locate(key))}
+    if _is_tied(pretrained):  # The checkpoint stores the head as the embeddings.
+        found |= {name for name, factors in weights.items() if factors.projection.role == "head"}
     if missing := weights.keys() - found:
         raise UserError(
             f"Cannot export {layer_pattern(min(missing))}: this model's checkpoint holds it under another name, "

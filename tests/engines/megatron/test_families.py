@@ -4,7 +4,7 @@ import pytest
 
 from tests.engines.megatron.layouts import EVERYTHING, FAMILY_LAYOUTS, FAULTS, Layout
 from tests.engines.megatron.test_layouts import assert_equals_one_process, has_gpus, needs_bridge, run
-from tests.support.ranks import MEGATRON, Ranks
+from tests.support.ranks import MEGATRON, Ranks, check_id, checks_in
 
 pytestmark = needs_bridge
 
@@ -47,3 +47,9 @@ def test_a_bfloat16_base_trains_and_keeps_the_routers_bias_exact(family):
     assert ours == pytest.approx(in_fp32, rel=0.02)
     assert result["biases"][0] == result["biases"][1]
     assert len(result["biases"][0]) == (family == "deepseek_v3")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", checks_in("tests.engines.megatron.hosted"), ids=check_id)
+def test_in_a_trainer_on_megatron_bridge(check, tmp_path):
+    Ranks(2, prepare=MEGATRON).run(check, tmp_path)
