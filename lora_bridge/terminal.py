@@ -17,8 +17,8 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
-def show(text: str, *, file: TextIO | None = None) -> None:
+def show(text: str, *, file: TextIO | None = None, end: str = "\n") -> None:
     """Prints a line, to standard output by default. It is one write, so that the lines of several ranks do not mix."""
     encoding = getattr(file or sys.stdout, "encoding", None) or "utf-8"
     line = printable(text).encode(encoding, "backslashreplace").decode(encoding)
-    print(line + "\n", end="", file=file, flush=True)
+    print(line + end, end="", file=file, flush=True)

@@ -16,7 +16,10 @@ from lora_bridge.errors import UserError, did_you_mean
 _COMMANDS = {
     "train": "train an adapter from a recipe",
     "recipes": "list the recipes that come with the package",
-    "export": "write an adapter for PEFT, vLLM or SGLang",
+    "eval": "measure an adapter, and its base, on a recipe's held-out data",
+    "chat": "talk to an adapter",
+    "generate": "answer a file of prompts with an adapter",
+    "export": "write an adapter for PEFT, vLLM, SGLang, llama.cpp or Ollama",
     "merge": "add an adapter to its base model's checkpoint",
     "verify": "say whether an adapter will act in PEFT, vLLM or SGLang",
     "doctor": "report the platform and check each expert backend on it",

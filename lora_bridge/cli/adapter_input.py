@@ -1,11 +1,8 @@
 """The arguments that `export`, `merge` and `verify` share, and the opening of the adapter that they name."""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-from lora_bridge.terminal import show
 
 if TYPE_CHECKING:
     from lora_bridge.base_model import BaseModel
@@ -37,11 +34,10 @@ def vacant_out_folder(arguments: argparse.Namespace) -> Path:
 def open_adapter(arguments: argparse.Namespace) -> "tuple[StoredAdapter, BaseModel]":
     """Reads the adapter's files, and the config and shapes of its base model. No base weights are fetched."""
     from lora_bridge.formats.files import read_files
-    from lora_bridge.formats.parameter_files import UNFROZEN_FILE
+    from lora_bridge.formats.parameter_files import warn_if_unfrozen
 
     adapter = read_files(arguments.adapter)
-    if Path(arguments.adapter, UNFROZEN_FILE).expanduser().exists():
-        show(f"warning: {UNFROZEN_FILE} is left out. Its weights were trained beside the adapter.", file=sys.stderr)
+    warn_if_unfrozen(Path(arguments.adapter).expanduser())
 
     # This imports transformers, which is slow, so a mistyped path is reported first.
     from lora_bridge.base_model import find_base

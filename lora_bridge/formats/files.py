@@ -86,7 +86,7 @@ def copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def read_files(source: str | os.PathLike[str]) -> StoredAdapter:
     """Reads the adapter in the folder `source`. A string that names no folder is taken for a Hub repository."""
-    folder = _folder_of(source)
+    folder = adapter_folder(source)
     config = read_json(folder / CONFIG_FILE)
     path = next((folder / name for name in (WEIGHTS_FILE, _TORCH_FILE) if (folder / name).exists()), None)
     if path is None:
@@ -146,7 +146,8 @@ def download(repository: str, patterns: list[str], revision: str | None = None) 
         raise UserError(f"{repository} is not a folder here, and cannot be fetched from the Hub: {reason}") from None
 
 
-def _folder_of(source: str | os.PathLike[str]) -> Path:
+def adapter_folder(source: str | os.PathLike[str]) -> Path:
+    """Returns the folder that `source` names, after downloading it if it is on the Hub."""
     folder = Path(os.path.expanduser(source))
     if os.path.isfile(folder):
         raise UserError(f"{folder} is a file. Name the adapter's folder, such as {folder.parent}.")

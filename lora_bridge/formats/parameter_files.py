@@ -1,6 +1,7 @@
 """The files beside a saved adapter that hold a model's parameters under their own names."""
 
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.formats.base_checkpoint import SINGLE_FILE
 from lora_bridge.formats.files import copied
 from lora_bridge.formats.staging import staged_folder
+from lora_bridge.terminal import show
 
 # The base's parameters that a user unfroze and trained. PEFT's format has no place for them.
 UNFROZEN_FILE = "unfrozen.safetensors"
@@ -39,6 +41,12 @@ def read_unfrozen(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> dict[s
                 "If you resized the embeddings for training, resize them here too."
             )
     return parameters
+
+
+def warn_if_unfrozen(folder: Path) -> None:
+    """Warns, for a command that takes only the adapter in `folder`, of the weights that were trained beside it."""
+    if (folder / UNFROZEN_FILE).exists():
+        show(f"warning: {UNFROZEN_FILE} is left out. Its weights were trained beside the adapter.", file=sys.stderr)
 
 
 def write_for_resuming(folder: Path, parameters: Mapping[str, Tensor]) -> None:

@@ -59,6 +59,18 @@ def load_recipe(
     return builder.finish(str(path))
 
 
+def recipe_from_values(values: Mapping[str, Any], overrides: Iterable[str]) -> Recipe:
+    """Builds a recipe with no file, from `values` by dotted key, to which `key=value` overrides are applied."""
+    builder = _RecipeBuilder()
+    for key, value in values.items():
+        builder.add_default(key, value)
+    builder.set_in_layer.clear()
+    for override in overrides:
+        with builder.collect_errors():
+            builder.add_override(override)
+    return builder.finish("The settings")
+
+
 def dump_recipe(recipe: Recipe) -> str:
     """Returns YAML with every key, from which `load_recipe` gives the same recipe in any working directory."""
     return format_yaml({"format_version": FORMAT_VERSION, **recipe.model_dump(mode="json")})

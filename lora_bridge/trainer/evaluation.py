@@ -1,0 +1,60 @@
+"""Measures a saved adapter, and its base, on a recipe's held-out data, with the code that a run uses for that."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import torch
+
+from lora_bridge.adapters.weights import AdapterWeights
+from lora_bridge.engines.base import Engine
+from lora_bridge.engines.processes import EngineName
+from lora_bridge.errors import UserError
+from lora_bridge.formats.reading import read_adapter
+from lora_bridge.planning.out_of_memory import explain_out_of_memory
+from lora_bridge.recipe.schema import Recipe
+from lora_bridge.tasks import task_of
+from lora_bridge.trainer.building import build_engine, build_task
+from lora_bridge.trainer.trained_adapter import TrainedAdapter
+
+
+def evaluate_adapter(
+    recipe: Recipe, engine_name: EngineName, adapter: TrainedAdapter | None, *, with_base: bool
+) -> dict[str, dict[str, float]]:
+    """Returns the held-out metrics of the "adapter", and of the "base" if it is asked for or there is no adapter."""
+    recipe = recipe.model_copy(update={"log": recipe.log.model_copy(update={"sample_answer": False})})
+    backend = task_of(recipe).rollout_backend(recipe)
+    results = {}
+    with closing(build_task(recipe)) as task:
+        if task.data.eval is None:
+            raise UserError("The recipe has no held-out data. Add data.eval_path=FILE, or data.eval_rows=N.")
+        task.connect()
+        lora = recipe.lora if adapter is None else recipe.lora.model_copy(update={"init_from": str(adapter.folder)})
+        with explain_out_of_memory(recipe, backend, loading=True):
+            engine = build_engine(recipe.model_copy(update={"lora": lora}), engine_name)
+        task.start(engine)
+        for name in task.saved_adapters:
+            _restore_reference(engine, name, recipe)
+        if adapter is not None:
+            results["adapter"] = task.evaluate()
+        if with_base or adapter is None:
+            # A task scores the default adapter, here or on a server. With B at zero, that is the base.
+            engine.load_weights({name: replace(f, b=torch.zeros_like(f.b)) for name, f in engine.weights().items()})
+            results["base"] = task.evaluate()
+    return results
+
+
+def _restore_reference(engine: Engine, name: str, recipe: Recipe) -> None:
+    """Gives a task's reference the values of `lora.init_from`. The task has copied it from the trained adapter."""
+    if recipe.lora.init_from is None:
+        return
+    weights = read_adapter(recipe.lora.init_from, engine.projections)
+    if _sizes(weights) != _sizes(engine.weights(name)):
+        raise UserError(
+            "This task compares with lora.init_from, whose targets or ranks are not the adapter's. "
+            "To compare with the base, add lora.init_from=null."
+        )
+    engine.load_weights(weights, name)
+
+
+def _sizes(weights: AdapterWeights) -> dict[str, object]:
+    return {name: (factors.a.shape, factors.b.shape, factors.plan.scale) for name, factors in weights.items()}
