@@ -4,13 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import FineGrainedFP8Config
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from lora_bridge import UserError
+from lora_bridge.engines.huggingface.loading import load_model, load_skeleton, loaded_bytes
+from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.quant.fp8 import Fp8Stack
 from lora_bridge.quant.nf4 import Nf4Stack
-from tests.quant.checkpoints import CPU
+from tests.quant.checkpoints import CPU, nearest_nf4, stock_model, write_plain
+from tests.quant.test_loading import assert_trains_and_samples_alike
 from tests.support.packages import installed, python_path
 from tests.support.ranks import Ranks
 
@@ -35,10 +38,33 @@ def compare_with_bitsandbytes():
             assert torch.equal(stack.unpack(slice(None), dtype), dequantize_4bit(codes, state).view(shape))
 
 
+def train_a_bitsandbytes_checkpoint(folder):
+    plain = write_plain(folder / "plain", "llama", hidden_size=64, intermediate_size=64)
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    AutoModelForCausalLM.from_pretrained(plain, quantization_config=config, device_map=CPU).save_pretrained(folder)
+    source = ModelSource(str(folder), torch.float32)
+    model = load_model(source, CPU)
+    assert loaded_bytes(load_skeleton(source), source) == sum(parameter.nbytes for parameter in model.parameters())
+    stock = stock_model(plain)
+    for name, weight in stock.named_parameters():
+        if "_proj" in name:
+            weight.copy_(nearest_nf4(weight))
+    assert_trains_and_samples_alike(model, stock)
+
+
+def with_bitsandbytes():
+    folder = installed("bitsandbytes", "--no-deps bitsandbytes==0.50.2")
+    return Ranks(prepare=None, join=False, env=python_path(folder))
+
+
 @pytest.mark.slow
 def test_nf4_has_the_bytes_scales_and_values_of_bitsandbytes():
-    folder = installed("bitsandbytes", "--no-deps bitsandbytes==0.50.2")
-    Ranks(prepare=None, join=False, env=python_path(folder)).run(compare_with_bitsandbytes)
+    with_bitsandbytes().run(compare_with_bitsandbytes)
+
+
+@pytest.mark.slow
+def test_a_bitsandbytes_checkpoint_trains_as_the_dequantised_model(tmp_path):
+    with_bitsandbytes().run(train_a_bitsandbytes_checkpoint, tmp_path)
 
 
 def test_fp8_has_the_bytes_and_scales_of_transformers():

@@ -8,6 +8,7 @@ from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from lora_bridge.adapters.precision import matmul_dtype
 from lora_bridge.engines.huggingface.quantization import (
+    bitsandbytes_sizes,
     check_quantize,
     dequantizing_options,
     is_streamed,
@@ -62,9 +63,9 @@ def parameter_counts(skeleton: PreTrainedModel) -> tuple[int, int]:
 
 def loaded_bytes(skeleton: PreTrainedModel, source: ModelSource) -> float:
     """Returns the size of the weights as `load_model` holds them, which counts packed experts as packed."""
-    stacks = planned_stacks(skeleton, source)
-    plain = sum(parameter.numel() for name, parameter in skeleton.named_parameters() if name not in stacks)
-    return plain * source.dtype.itemsize + sum(stack.nbytes for stack in stacks.values())
+    sizes = {name: parameter.numel() * source.dtype.itemsize for name, parameter in skeleton.named_parameters()}
+    sizes |= {name: stack.nbytes for name, stack in planned_stacks(skeleton, source).items()}
+    return sum((sizes | bitsandbytes_sizes(skeleton)).values())
 
 
 def load_model(source: ModelSource, device: torch.device) -> PreTrainedModel:

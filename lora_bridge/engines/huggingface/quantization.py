@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import FineGrainedFP8Config, Mxfp4Config, PretrainedConfig, PreTrainedModel
 
 from lora_bridge.engines.protocol import ModelSource
@@ -66,3 +67,16 @@ def planned_stacks(skeleton: PreTrainedModel, source: ModelSource) -> dict[str, 
         elif is_mxfp4(skeleton.config):
             stacks[name] = Mxfp4Stack.empty(slot.shape, source.dtype, _META)
     return stacks
+
+
+def bitsandbytes_sizes(skeleton: PreTrainedModel) -> dict[str, int]:
+    """Returns the bytes, without scales, of each weight that a bitsandbytes checkpoint keeps in 4 or 8 bits."""
+    stored = stored_quantization(skeleton.config)
+    if stored.get("quant_method") != "bitsandbytes":
+        return {}
+    values_per_byte = 2 if stored.get("load_in_4bit") else 1
+    return {
+        f"{name}.weight": module.weight.numel() // values_per_byte
+        for name, module in skeleton.named_modules()
+        if isinstance(module, nn.Linear) and module is not skeleton.get_output_embeddings()
+    }
