@@ -6,22 +6,26 @@ torch is imported only by the calls that communicate, so the checks at start-up 
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lora_bridge.errors import UserError
+from lora_bridge.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup
 
+    from lora_bridge.heartbeat import Heartbeat
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-# A rank that dies closes its sockets, which ends the wait at once. This bounds only a slow disk.
-_DISK_TIMEOUT = timedelta(hours=2)
+# The default of `parallel.timeout`, in seconds.
+DEFAULT_TIMEOUT = 3600.0
 _FAILURE_TIMEOUT = timedelta(seconds=30)
 
 
@@ -44,40 +48,59 @@ def local_launch_size() -> int:
 class World:
     """A set of ranks that work together. All of them must make the same calls, in the same order.
 
-    `group` is None for torch's default process group. A world of one rank never communicates.
+    `group` is None for torch's default process group. A world of one rank never communicates. Without a `heartbeat`,
+    a wait for slow work is bounded by the group's timeout.
     """
 
     rank: int
     size: int
     group: ProcessGroup | None = None
+    heartbeat: Heartbeat | None = None
 
     @classmethod
     def current(cls) -> World:
         """Returns the ranks of the default process group, or this process alone if there is no group."""
         import torch.distributed as dist
 
-        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else ALONE
+        from lora_bridge.heartbeat import current_heartbeat
+
+        if not dist.is_initialized():
+            return ALONE
+        return cls(dist.get_rank(), dist.get_world_size(), heartbeat=current_heartbeat())
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
 
+    def waiting(self) -> AbstractContextManager[None]:
+        """Returns a context that the ranks leave together, however long the slowest takes. It may hold collectives."""
+        return nullcontext() if self.heartbeat is None else self.heartbeat.waiting()
+
     def on_first(self, work: Callable[[], _Result]) -> _Result:
-        """Runs `work` on the first rank. Every rank gets its result, which must hold no tensors, or its UserError."""
+        """Runs `work` on the first rank, for any length of time. Every rank gets its result, or raises if it does.
+
+        The result must hold no tensors.
+        """
         if self.size == 1:
             return work()
         import torch.distributed as dist
 
-        outcome: list[Any] = [None]
-        if self.is_first:
-            try:
-                outcome = [work()]
-            except UserError as error:
-                outcome = [error]
+        result, error = self._attempt(work if self.is_first else lambda: None)
+        outcome: list[Any] = [result, self._for_other_ranks(error)]
         dist.broadcast_object_list(outcome, src=self._first_global_rank(), group=self.group)
-        if isinstance(outcome[0], UserError):
-            raise outcome[0]
+        _raise_first(error, outcome[1])
         return outcome[0]
+
+    def on_each(self, work: Callable[[], _Result]) -> _Result:
+        """Runs `work` on every rank, waits for the slowest, and returns this rank's result. If one raises, all do.
+
+        `work` must not communicate, since a rank that failed would leave the others in its collective.
+        """
+        if self.size == 1:
+            return work()
+        result, error = self._attempt(work)
+        _raise_first(error, *self.gather(self._for_other_ranks(error)))
+        return result
 
     def gather(self, value: _Item) -> list[_Item]:
         """Returns every rank's `value`, which must hold no tensors, in rank order."""
@@ -91,7 +114,7 @@ class World:
 
     def map(self, work: Callable[[Sequence[_Item]], Sequence[_Result]], items: Sequence[_Item]) -> list[_Result]:
         """Gives each rank's `work` a share of `items`. Every rank gets all the results, in the order of `items`."""
-        shares = self.gather(work(items[self.rank :: self.size]))
+        shares = self.gather(self.on_each(lambda: work(items[self.rank :: self.size])))
         return [shares[index % self.size][index // self.size] for index in range(len(items))]
 
     def sum_(self, tensor: torch.Tensor) -> None:
@@ -112,6 +135,21 @@ class World:
             dist.broadcast(message, self._first_global_rank(), group=self.group)
             tensor.copy_(message)
 
+    def _attempt(self, work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+        """Returns the result of `work` or its error, once every rank has one or the other."""
+        with self.waiting():
+            try:
+                return work(), None
+            except Exception as error:
+                return None, error
+
+    def _for_other_ranks(self, error: Exception | None) -> Exception | None:
+        """Returns what the other ranks should raise for this rank's `error`. Not every exception can be sent."""
+        if error is None or isinstance(error, Interrupted) or (self.is_first and isinstance(error, UserError)):
+            return error
+        cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        return UserError(f"Rank {self.rank} failed: {cause}")
+
     def _first_global_rank(self) -> int:
         import torch.distributed as dist
 
@@ -119,6 +157,12 @@ class World:
 
 
 ALONE = World(rank=0, size=1)
+
+
+def _raise_first(*errors: Exception | None) -> None:
+    for error in errors:
+        if error is not None:
+            raise error
 
 
 class Coordinator:
@@ -130,7 +174,7 @@ class Coordinator:
 
     def __init__(self, world: World) -> None:
         self.world = world
-        self._control = self._gloo_world(_DISK_TIMEOUT)
+        self._control = self._gloo_world(world.heartbeat.timeout if world.heartbeat else timedelta(seconds=DEFAULT_TIMEOUT))
         # A second group, since with monitored_barrier only the first rank would heed a shorter timeout.
         self._failure = self._gloo_world(_FAILURE_TIMEOUT)
 
@@ -143,8 +187,10 @@ class Coordinator:
         self._control = self._failure = ALONE
 
     def on_first(self, work: Callable[[], _Result]) -> _Result:
-        """Does what `World.on_first` does, and waits as long as a slow disk may need."""
         return self._control.on_first(work)
+
+    def on_each(self, work: Callable[[], _Result]) -> _Result:
+        return self._control.on_each(work)
 
     def largest(self, number: int) -> int:
         """Returns the largest `number` that any rank passed."""
@@ -157,6 +203,8 @@ class Coordinator:
         """
         import torch
 
+        if self.world.size > 1 and not _device_finishes(_FAILURE_TIMEOUT):
+            return False
         try:
             self._failure.sum_(torch.zeros(1, device="cpu"))
         except RuntimeError:
@@ -169,7 +217,22 @@ class Coordinator:
         import torch.distributed as dist
 
         group: Any = dist.new_group(backend="gloo", timeout=timeout)
-        return World(self.world.rank, self.world.size, group)
+        return replace(self.world, group=group)
+
+
+def _device_finishes(timeout: timedelta) -> bool:
+    """Returns whether the work queued on this rank's GPU ends in time. A collective that a peer skipped never does."""
+    import torch
+
+    if not torch.accelerator.is_available():
+        return True
+    end_of_queue = torch.accelerator.current_stream().record_event()
+    deadline = time.monotonic() + timeout.total_seconds()
+    while not end_of_queue.query():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 def on_first_rank(work: Callable[[], _Result]) -> _Result:

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Literal
 
 import torch
@@ -13,49 +14,79 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from lora_bridge.cpu_runtime import enable_cpu_runtime
+from lora_bridge.distributed import DEFAULT_TIMEOUT
+from lora_bridge.errors import UserError
+from lora_bridge.heartbeat import start_heartbeat, stop_heartbeat
 
 EngineName = Literal["transformers", "megatron"]
 
+# gloo raises a plain RuntimeError, which names its own source file or says one of these.
+_GLOO_SYMPTOMS = ("gloo/transport", "gloo connectfullmesh", "by peer", "timeout caused pair closure")
 
-def process_device() -> torch.device:
+
+def process_device(timeout: timedelta | None = None) -> torch.device:
     """Returns this process's device. The first call joins the other processes of a torchrun launch."""
-    return PartialState(cpu=not torch.accelerator.is_available()).device
+    return PartialState(cpu=not torch.accelerator.is_available(), timeout=timeout).device
+
+
+def set_environment(engine: EngineName) -> None:
+    """Sets the variables that `engine` needs. Call it before anything asks about a GPU: CUDA reads them only once."""
+    if engine == "megatron":
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron orders its overlapped collectives by this.
 
 
 @contextmanager
-def join_processes(engine: EngineName) -> Iterator[None]:
+def join_processes(engine: EngineName, timeout: float = DEFAULT_TIMEOUT) -> Iterator[None]:
     """Joins the launch's processes for the length of a program, and ends the group once all have left the block."""
-    _start(engine)
-    yield
-    if dist.is_initialized():
-        on_cpu = process_device().type == "cpu"
-        dist.barrier(device_ids=None if on_cpu else [torch.accelerator.current_device_index()])
+    with explain_lost_ranks(timeout):
+        _start(engine, timedelta(seconds=timeout))
+        yield
+        if dist.is_initialized():
+            on_cpu = process_device().type == "cpu"
+            dist.barrier(device_ids=None if on_cpu else [torch.accelerator.current_device_index()])
     _destroy_group()
 
 
-def join_until_exit(engine: EngineName) -> None:
+def join_until_exit(engine: EngineName, timeout: float = DEFAULT_TIMEOUT) -> None:
     """Joins the launch's processes from a user's program. The group stays, since workers cannot join a second time."""
     if not dist.is_initialized():
         atexit.register(_destroy_group)
-    _start(engine)
+    with explain_lost_ranks(timeout):
+        _start(engine, timedelta(seconds=timeout))
 
 
-def _start(engine: EngineName) -> None:
+@contextmanager
+def explain_lost_ranks(timeout: float) -> Iterator[None]:
+    """Turns a failure of communication in the block into a UserError that says what to do next."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and not any(text in str(error).lower() for text in _GLOO_SYMPTOMS):
+            raise
+        raise UserError(
+            "This process cannot reach another one of the run. That one has ended (see its output), is cut off, or "
+            f"took more than parallel.timeout={timeout:g} seconds. The same command continues from the newest "
+            f"checkpoint. If the processes never met, see docs/cluster.md.\n{type(error).__name__}: {error}"
+        ) from None
+
+
+def _start(engine: EngineName, timeout: timedelta) -> None:
     """Sets this process up for `engine`, and joins the others unless it has already."""
-    if engine == "transformers":
-        process_device()
-        return
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron orders its overlapped collectives by this.
-    _quieten_megatron()
-    device = process_device()
-    if device.type == "cpu":
-        enable_cpu_runtime()
-    if not dist.is_initialized():  # Megatron needs a process group even for one process.
-        backend = dist.get_default_backend_for_device(device)
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    set_environment(engine)
+    device = process_device(timeout)
+    if engine == "megatron":
+        _quieten_megatron()
+        if device.type == "cpu":
+            enable_cpu_runtime()
+        if not dist.is_initialized():  # Megatron needs a process group even for one process.
+            backend = dist.get_default_backend_for_device(device)
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        start_heartbeat(timeout)
 
 
 def _destroy_group() -> None:
+    stop_heartbeat()
     if dist.is_initialized():
         dist.destroy_process_group()
 
