@@ -174,7 +174,9 @@ class Coordinator:
 
     def __init__(self, world: World) -> None:
         self.world = world
-        self._control = self._gloo_world(world.heartbeat.timeout if world.heartbeat else timedelta(seconds=DEFAULT_TIMEOUT))
+        self._control = self._gloo_world(
+            world.heartbeat.timeout if world.heartbeat else timedelta(seconds=DEFAULT_TIMEOUT)
+        )
         # A second group, since with monitored_barrier only the first rank would heed a shorter timeout.
         self._failure = self._gloo_world(_FAILURE_TIMEOUT)
 

@@ -39,7 +39,7 @@ class Heartbeat:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Ends the block only when every rank has ended it, or one has raised in it. Inside another, it does nothing."""
+        """Ends the block once every rank has ended it, or one has raised in it. Inside another, it does nothing."""
         if not self._in_use.acquire(blocking=False):
             yield
             return

@@ -2,7 +2,6 @@
 
 import atexit
 import logging
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from accelerate import PartialState
 
 from lora_bridge.cpu_runtime import enable_cpu_runtime
 from lora_bridge.distributed import DEFAULT_TIMEOUT
+from lora_bridge.engines.megatron.settings import set_environment
 from lora_bridge.errors import UserError
 from lora_bridge.heartbeat import start_heartbeat, stop_heartbeat
 
@@ -27,12 +27,6 @@ _GLOO_SYMPTOMS = ("gloo/transport", "gloo connectfullmesh", "by peer", "timeout 
 def process_device(timeout: timedelta | None = None) -> torch.device:
     """Returns this process's device. The first call joins the other processes of a torchrun launch."""
     return PartialState(cpu=not torch.accelerator.is_available(), timeout=timeout).device
-
-
-def set_environment(engine: EngineName) -> None:
-    """Sets the variables that `engine` needs. Call it before anything asks about a GPU: CUDA reads them only once."""
-    if engine == "megatron":
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron orders its overlapped collectives by this.
 
 
 @contextmanager
@@ -72,7 +66,8 @@ def explain_lost_ranks(timeout: float) -> Iterator[None]:
 
 def _start(engine: EngineName, timeout: timedelta) -> None:
     """Sets this process up for `engine`, and joins the others unless it has already."""
-    set_environment(engine)
+    if engine == "megatron":
+        set_environment()
     device = process_device(timeout)
     if engine == "megatron":
         _quieten_megatron()

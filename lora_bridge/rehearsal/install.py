@@ -1,7 +1,7 @@
-"""Installs what Megatron needs to run on CPU into the current environment: `python -m lora_bridge.rehearsal.install`.
+"""Installs the Megatron stack into the current environment, for `lora-bridge install`. Run alone, it does so for CPUs.
 
-A pip extra cannot do this. Megatron-Bridge's own requirements need a CUDA toolchain, so it goes in without them, and
-Transformer Engine's source must stay off `sys.path`.
+A pip extra cannot do this. Some of Megatron-Bridge's own requirements are not on PyPI, so it goes in without them. On
+a CPU, Transformer Engine's source must also stay off `sys.path`.
 """
 
 import argparse
@@ -33,6 +33,33 @@ else:  # Bridge 0.8 and megatron-core 0.21 need Python 3.12
     WITH_DEPENDENCIES = ["megatron-core==0.16.1", *_IMPORTED_BY_TE]
     WITHOUT_DEPENDENCIES = []
     TE_SOURCE = "transformer-engine==2.14.1"
+
+# With Transformer Engine, these are the `megatron` extra. Megatron's Gated DeltaNet has only the last one's kernels.
+FOR_A_GPU = [
+    *(requirement for requirement in WITH_DEPENDENCIES if requirement != "triton"),
+    "flash-linear-attention==0.5.1",
+]
+TE_FOR_A_GPU = TE_SOURCE.replace("==", "[pytorch]==")
+
+
+def pending_gpu_installs() -> list[list[str]]:
+    """Returns the arguments of each `pip install` that gives a GPU machine the Megatron engine.
+
+    A Transformer Engine that is there already is kept: a container's or a vendor's is built for its own torch.
+    """
+    import torch
+
+    if not WITHOUT_DEPENDENCIES:
+        raise UserError("The Megatron engine needs Python 3.12 or later. Make a new environment with that.")
+    has_te = importlib.util.find_spec("transformer_engine") is not None
+    if not has_te and torch.version.cuda is None:
+        raise UserError(
+            f"torch {torch.__version__} is not a CUDA build, and the Transformer Engine on PyPI needs one. Install "
+            f"such a torch, or your vendor's Transformer Engine, first. For a machine with no GPU: {INSTALL_COMMAND}"
+        )
+    # TE's extension is compiled against this environment's torch, which must therefore stay as it is.
+    te = [] if has_te else ["--no-build-isolation", TE_FOR_A_GPU]
+    return [[*te, f"torch=={metadata.version('torch')}", *FOR_A_GPU], ["--no-deps", *WITHOUT_DEPENDENCIES]]
 
 
 def pending_installs() -> list[list[str]]:
@@ -69,15 +96,22 @@ def _installer() -> list[str]:
     raise UserError("This environment has neither pip nor uv. Run `python -m ensurepip` first.")
 
 
+def run_installs(installs: list[list[str]], *, dry_run: bool = False) -> int:
+    """Runs `pip install` with each of `installs`, and returns the first exit status that is not 0, or else 0."""
+    for arguments in installs:
+        command = [*_installer(), *(["--dry-run"] if dry_run else []), *arguments]
+        if "--target" in arguments and not dry_run:  # pip would leave another release's files in place
+            shutil.rmtree(te_source_folder(), ignore_errors=True)
+        if status := subprocess.run(command).returncode:
+            return status
+    return 0
+
+
 def main() -> int:
     argparse.ArgumentParser(prog=INSTALL_COMMAND, description="Install what Megatron needs to run on CPU.").parse_args()
     try:
-        for arguments in pending_installs():
-            command = [*_installer(), *arguments]
-            if "--target" in arguments:  # pip would leave another release's files in place
-                shutil.rmtree(te_source_folder(), ignore_errors=True)
-            if status := subprocess.run(command).returncode:
-                return status
+        if status := run_installs(pending_installs()):
+            return status
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -111,7 +111,7 @@ def _load_engine(recipe: Recipe, name: EngineName) -> Engine:
     if launch_rank() != 0 or not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()
     if name == "transformers":
-        model = load_model(source, process_device())
+        model = World.current().on_each(lambda: load_model(source, process_device()))
         return TransformersEngine(model, settings, World.current())
 
     from lora_bridge.engines.megatron.engine import MegatronEngine

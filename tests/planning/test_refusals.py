@@ -1,8 +1,10 @@
 """Layouts and recipes that cannot work are refused before any weights load, with a way out."""
 
+import os
 import re
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lora_bridge import UserError
+from lora_bridge.cli import main
 from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape, check_layout
-from lora_bridge.planning import capacity, engine_choice
+from lora_bridge.planning import capacity, engine_choice, installation
 from lora_bridge.planning.known_models import known_config
 from lora_bridge.recipe import load_recipe
 
@@ -66,9 +69,11 @@ def test_the_suggested_layout_works(model, ranks, sizes):
 def machine(monkeypatch):
     def pretend(*, gpu, bridge, ranks=1):
         monkeypatch.setenv("WORLD_SIZE", str(ranks))
+        monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "")  # so that it is put back afterwards
+        monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS")
         monkeypatch.setattr(torch.accelerator, "is_available", lambda: gpu)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-        monkeypatch.setattr(engine_choice, "find_spec", lambda name: object() if bridge else None)
+        monkeypatch.setattr(installation, "find_spec", lambda name: object() if bridge else None)
 
     return pretend
 
@@ -76,8 +81,12 @@ def machine(monkeypatch):
 @pytest.mark.parametrize(
     ("gpu", "bridge", "rehearse", "overrides", "expected"),
     [
-        (True, True, False, [], "megatron"),
-        (False, True, True, [], "megatron"),
+        (True, True, False, [], "transformers"),
+        (False, True, True, [], "transformers"),
+        (False, True, True, ["parallel.pp=2"], "megatron"),
+        (True, True, False, ["megatron.provider.moe_router_dtype=fp32"], "megatron"),
+        (True, True, False, ["megatron.overlap_grad_reduce=true"], "megatron"),
+        (True, False, False, ["megatron.overlap_grad_reduce=true"], "transformers"),
         (False, True, False, [], "transformers"),
         (True, False, False, [], "transformers"),
         (False, True, False, ["parallel.pp=2"], "megatron"),
@@ -92,31 +101,31 @@ def test_auto_picks_an_engine_and_says_which(machine, capsys, gpu, bridge, rehea
 
 
 @pytest.fixture
-def choose_with_cudnn(machine, monkeypatch):
-    def choose(version, name, *overrides):
-        machine(gpu=True, bridge=True, ranks=2)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-        monkeypatch.setattr(torch.version, "cuda", "13.0")
-        monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)
-        monkeypatch.setattr(engine_choice, "check_capacity", lambda *_: None)
-        return engine_choice.choose_engine(load_recipe(name, overrides), rehearse=False)
-
-    return choose
+def gpus_without_te(machine, monkeypatch):
+    machine(gpu=True, bridge=True, ranks=8)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(installation, "find_spec", lambda name: None if name == "transformer_engine" else object())
 
 
-def test_auto_avoids_megatron_where_sinks_would_run_unfused(choose_with_cudnn):
-    assert choose_with_cudnn(91701, "gpt-oss-20b-sft") == "transformers"
-    assert choose_with_cudnn(91800, "gpt-oss-20b-sft") == "megatron"
-    assert choose_with_cudnn(91701, "qwen3-30b-a3b-sft") == "megatron"
+def test_a_missing_transformer_engine_is_refused_before_the_data_is_looked_at(gpus_without_te, capsys):
+    assert main(["train", "--recipe", "gpt-oss-120b", "data.path=/no/such/rows.jsonl"]) == 2
+    assert "Transformer Engine, and it is not installed. Run `lora-bridge install megatron`" in capsys.readouterr().err
 
 
-def test_unfused_sinks_give_a_warning_and_refuse_context_parallelism(choose_with_cudnn, capsys):
-    assert choose_with_cudnn(91800, "gpt-oss-20b-sft", "parallel.cp=2") == "megatron"
-    assert "Warning" not in capsys.readouterr().out
-    assert choose_with_cudnn(91701, "gpt-oss-20b-sft", "parallel.ep=2") == "megatron"
-    assert "will run unfused" in capsys.readouterr().out
-    with pytest.raises(UserError, match=r"cuDNN 9\.18.*parallel\.cp=1"):
-        choose_with_cudnn(91701, "gpt-oss-20b-sft", "parallel.cp=2")
+def test_a_transformer_engine_that_cannot_be_imported_is_refused(gpus_without_te, monkeypatch):
+    monkeypatch.setattr(installation, "find_spec", lambda name: object())
+    monkeypatch.setattr(installation, "import_module", mock.Mock(side_effect=OSError("undefined symbol")))
+    with pytest.raises(UserError, match=r"fails to import \(OSError: undefined symbol"):
+        engine_choice.choose_engine(load_recipe("qwen3-30b-a3b-sft", ["parallel.ep=8"]), rehearse=False)
+
+
+@pytest.mark.parametrize(("overrides", "expected"), [(["parallel.pp=2"], "1"), ([], None)])
+def test_megatrons_variable_is_set_before_cuda_is_asked_anything(machine, monkeypatch, overrides, expected):
+    machine(gpu=True, bridge=True, ranks=2)
+    seen = set()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: seen.add(os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS")))
+    engine_choice.choose_engine(load_recipe("qwen3-30b-a3b-sft", overrides), rehearse=False)
+    assert seen == {expected}
 
 
 @pytest.mark.parametrize("name", ["gpt-oss-20b-sft", "qwen3-30b-a3b-sft", "gpt-oss-20b"])

@@ -10,8 +10,9 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import nn
 
 from lora_bridge.cpu_runtime import CPU_PROVIDER_SETTINGS, cpu_runtime_enabled
-from lora_bridge.distributed import launch_rank
+from lora_bridge.distributed import World, launch_rank
 from lora_bridge.engines.megatron import language_model
+from lora_bridge.engines.megatron.attention_check import check_attention
 from lora_bridge.engines.megatron.downloading import download_config, download_weights
 from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape
 from lora_bridge.engines.protocol import EngineSettings, ModelSource
@@ -79,6 +80,7 @@ def start_parallel_state(megatron: MegatronSettings) -> None:
         context_parallel_size=megatron.cp,
         expert_model_parallel_size=megatron.ep,
         expert_tensor_parallel_size=megatron.etp,
+        distributed_timeout_minutes=megatron.timeout / 60,
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)
 
@@ -90,7 +92,8 @@ def load_chunks(source: ModelSource, settings: EngineSettings, megatron: Megatro
     from lora_bridge.engines.megatron.weights import load_weights
 
     install_rocm_fallback()
-    folder = download_config(source)
+    world = World.current()
+    folder = world.on_each(lambda: download_config(source))
     try:
         bridge = AutoBridge.from_hf_pretrained(folder, trust_remote_code=source.trust_remote_code)
         provider = language_model.language_provider(bridge)
@@ -98,13 +101,15 @@ def load_chunks(source: ModelSource, settings: EngineSettings, megatron: Megatro
         raise UserError(f"Megatron-Bridge cannot load model.path={source.path}: {error}") from None
     shape = ModelShape.from_config(bridge.hf_pretrained.config)
     _configure(provider, engine_config(source.dtype, settings, megatron, shape), megatron)
-    download_weights(source, folder)
     start_parallel_state(megatron)
-    # Bridge prints its own progress and parameter counts from several ranks.
+    # Bridge prints parameter counts from several ranks.
     quiet = contextlib.redirect_stdout(io.StringIO()) if launch_rank() else contextlib.nullcontext()
     with quiet, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         chunks = language_model.build_chunks(bridge, provider)
-        load_weights(bridge, language_model.as_bridge_names_them(bridge, chunks))
+    if not cpu_runtime_enabled():  # That has an attention of its own.
+        check_attention(chunks, source.dtype)
+    world.on_each(lambda: download_weights(source, folder))
+    load_weights(bridge, language_model.as_bridge_names_them(bridge, chunks))
     return chunks
 
 
@@ -119,9 +124,11 @@ def _configure(provider: Any, fixed: dict[str, Any], megatron: MegatronSettings)
             raise UserError(
                 f"megatron.provider.{key} follows from the recipe's own keys (parallel, model.dtype, train.recompute)."
             )
-    defaults: dict[str, Any] = {**_DEFAULTS, "should_pad_vocab": provider.vocab_size % megatron.tp != 0}
-    if provider.activation_func_clamp_value is not None:
-        defaults["bias_activation_fusion"] = False  # the fused activation clamps before it adds the bias
+    defaults: dict[str, Any] = {
+        **_DEFAULTS,
+        **_fusions(provider),
+        "should_pad_vocab": provider.vocab_size % megatron.tp != 0,
+    }
     if cpu_runtime_enabled():
         defaults |= CPU_PROVIDER_SETTINGS
     for key, value in {**defaults, **fixed}.items():
@@ -132,6 +139,24 @@ def _configure(provider: Any, fixed: dict[str, Any], megatron: MegatronSettings)
         provider.finalize()
     except (AssertionError, TypeError, ValueError) as error:
         raise UserError(f"Megatron refuses these settings: {error}") from None
+
+
+def _fusions(provider: Any) -> dict[str, bool]:
+    """Returns the fused kernels that Bridge's own recipes turn on, as far as they are right for this model.
+
+    Those recipes also fuse the cross-entropy, which the engine computes itself, and a few fuse the router, whose
+    choices GRPO replays.
+    """
+    fusions = {}
+    if provider.activation_func_clamp_value is not None:
+        fusions["bias_activation_fusion"] = False  # the fused activation clamps before it adds the bias
+    elif provider.gated_linear_unit and provider.activation_func is nn.functional.silu:
+        fusions["bias_activation_fusion"] = True
+    if provider.position_embedding_type == "rope" and not provider.multi_latent_attention:
+        fusions["apply_rope_fusion"] = True
+    if provider.num_moe_experts:
+        fusions["moe_permute_fusion"] = True
+    return fusions
 
 
 def _typed(key: str, current: Any, value: Any) -> Any:

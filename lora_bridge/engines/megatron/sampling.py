@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -69,7 +70,8 @@ class SamplingCopy:
             if reason := self.unsupported_reason():
                 raise UserError(reason)
             assert self._source is not None
-            self._engine = TransformersEngine(load_model(self._source, self._device), self._settings, self._world)
+            model = self._world.on_each(partial(load_model, self._source, self._device))
+            self._engine = TransformersEngine(model, self._settings, self._world)
         return self._engine
 
 

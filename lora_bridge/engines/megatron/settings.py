@@ -1,10 +1,12 @@
 """The parallel layout, and whether a model can run under it. Imports neither torch nor Megatron."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
+from lora_bridge.distributed import DEFAULT_TIMEOUT
 from lora_bridge.errors import UserError
 from lora_bridge.families import family_of
 
@@ -29,6 +31,7 @@ class MegatronSettings:
     etp: int = 1
     vpp: int = 1
     sequence_parallel: bool = True
+    timeout: float = DEFAULT_TIMEOUT
     distributed_optimizer: bool = True
     overlap_grad_reduce: bool = False
     overlap_param_gather: bool = False
@@ -85,6 +88,11 @@ class ModelShape:
             shared_expert_width=getattr(config, "shared_expert_intermediate_size", num_shared_experts * expert_width),
             delta_net_heads=getattr(config, "linear_num_key_heads", 0),
         )
+
+
+def set_environment() -> None:
+    """Sets the variable by which Megatron orders its overlapped collectives. CUDA reads it once, when it starts."""
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 
 def check_layout(settings: MegatronSettings, model: ModelShape, world_size: int, *, old_core: bool = False) -> None:

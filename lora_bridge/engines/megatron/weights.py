@@ -14,6 +14,7 @@ from megatron.bridge.utils.common_utils import extract_expert_number_from_param
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from lora_bridge.distributed import World
 from lora_bridge.errors import UserError
 
 # The ends of an FP8 weight's scale's name, in DeepSeek's format and in that of compressed-tensors. Both multiply.
@@ -25,10 +26,11 @@ def load_weights(bridge: Any, chunks: list[nn.Module]) -> None:
     converter = bridge._model_bridge
     folder = bridge.hf_pretrained.model_name_or_path
     try:
-        files = _whole_files(bridge.hf_pretrained.state.source)
-        for task in converter.build_conversion_tasks(bridge.hf_pretrained, chunks):
-            if task.megatron_module is not None:  # Otherwise another pipeline stage has it.
-                _load_parameter(converter, task, files)
+        with World.current().waiting():  # Disks differ in speed, and pipeline stages in size.
+            files = _whole_files(bridge.hf_pretrained.state.source)
+            for task in converter.build_conversion_tasks(bridge.hf_pretrained, chunks):
+                if task.megatron_module is not None:  # Otherwise another pipeline stage has it.
+                    _load_parameter(converter, task, files)
     except (KeyError, OSError, ValueError) as error:
         raise UserError(f"Cannot load the weights in {folder}: {error}") from None
     converter.finalize_hf_import(chunks)
