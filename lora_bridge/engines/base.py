@@ -106,6 +106,10 @@ class Engine(ABC):
             self._run(batch, scoring, optimizer)
         return batch.gather(self.world)
 
+    def version(self, adapter: str = DEFAULT_ADAPTER) -> int:
+        """Returns a number that goes up whenever the adapter's weights may have changed."""
+        return self._named(adapter).version
+
     def optim_step(self, lr: float, *, adapter: str = DEFAULT_ADAPTER) -> float:
         """Clips, applies and clears the adapter's pending gradients, and returns their norm before clipping.
 

@@ -16,7 +16,7 @@ from lora_bridge.adapters.grouped import ALIGNMENT, LowRank, TokenGroups, loop_g
 from lora_bridge.adapters.precision import matmul_dtype
 from lora_bridge.adapters.self_check import compare_with_reference
 from lora_bridge.ops.kernels import rows_per_tile
-from lora_bridge.ops.registry import FastPath
+from lora_bridge.ops.registry import FastPath, nvidia_capability
 
 # Where the host loops over the experts, it unpacks this many elements at a time: on a CPU, one real expert, so that
 # an idle one is never unpacked.
@@ -146,8 +146,8 @@ def _has_grouped_mm(x_TI: Tensor, weight_EOI: Tensor) -> bool:
 
 @cache
 def _is_hopper_or_blackwell(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    return is_nvidia and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    capability = nvidia_capability(device)
+    return capability is not None and capability[0] in (9, 10)
 
 
 def _expert_by_expert(x_TI: Tensor, weight_EIO: Tensor, groups: TokenGroups) -> Tensor:

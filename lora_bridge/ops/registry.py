@@ -43,10 +43,16 @@ def run_check(check: Callable[[], None]) -> Outcome:
     return Outcome("passed")
 
 
+def nvidia_capability(device: torch.device) -> tuple[int, int] | None:
+    """Returns the compute capability of an NVIDIA GPU, or None for any other device. ROCm's are called cuda too."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return torch.cuda.get_device_capability(device) if is_nvidia else None
+
+
 def kernel_unsupported_reason(device: torch.device) -> str | None:
     """Says why our kernels are not used on `device`, or returns None."""
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    if is_nvidia and torch.cuda.get_device_capability(device) < (8, 0):
+    capability = nvidia_capability(device)
+    if capability is not None and capability < (8, 0):
         # They would compile and pass their checks, but with no bf16 tensor cores they spill most of their registers.
         return "our kernels need an Ampere or later card"
     return triton_unsupported_reason(device)

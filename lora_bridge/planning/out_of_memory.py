@@ -1,5 +1,6 @@
 """Says which settings to change when memory runs out."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,7 @@ def explain_out_of_memory(recipe: Recipe, rollout_backend: str | None, *, loadin
         is_named = isinstance(error, torch.OutOfMemoryError | MemoryError)
         if not is_named and not any(symptom in str(error).lower() for symptom in _SYMPTOMS):
             raise
+        traceback.clear_frames(error.__traceback__)  # They hold the step's activations, and saving needs some room.
         remedies = (
             _smaller_model(recipe) if loading else _smaller_step(recipe, rollout_backend) + _smaller_model(recipe)
         )

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from lora_bridge.console import StepProgress, log
 from lora_bridge.distributed import Coordinator
 from lora_bridge.engines.base import Engine
 from lora_bridge.errors import Interrupted, UserError
+from lora_bridge.planning.out_of_memory import explain_out_of_memory
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.run_dir.best import after_evaluation, publish_best, stop_reason
 from lora_bridge.run_dir.manifest import BestResult
@@ -178,22 +179,28 @@ class TrainingLoop:
 
     @contextmanager
     def _saving_on_user_error(self, unlogged: dict[str, float] | None = None) -> Iterator[None]:
-        """Saves a checkpoint if the block raises UserError, as when a rollout server dies, and then raises it again.
+        """Saves a checkpoint if the block raises UserError or runs out of memory, and then raises a UserError.
 
-        A task raises that error before any update, so the adapter is as the last whole step left it.
+        That needs every rank to have failed, and before any update, so that the adapter is as a whole step left it.
         """
+        version = self.engine.version()
         try:
-            yield
+            with self._explain_out_of_memory():
+                yield
         except UserError as error:
-            if not self.ranks.all_failed():
-                raise
+            if self.engine.version() != version or not self.ranks.all_failed():
+                raise UserError(f"{error}\n{self._describe_newest()}") from None
             try:
                 if unlogged is not None:
                     self.ranks.on_first(lambda: self.log.write(unlogged))
-                self._save_progress()
+                with self._explain_out_of_memory():
+                    self._save_progress()
             except UserError as second_error:
                 raise UserError(f"{error}\n{second_error}") from None
             raise UserError(f"{error}\n{self._describe_newest()}") from None
+
+    def _explain_out_of_memory(self) -> AbstractContextManager[None]:
+        return explain_out_of_memory(self.recipe, task_of(self.recipe).rollout_backend(self.recipe), loading=False)
 
     def _describe_newest(self) -> str:
         step = self.checkpoints.step

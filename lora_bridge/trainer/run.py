@@ -11,6 +11,7 @@ from lora_bridge.data.check import check_data
 from lora_bridge.data.parts import find_parts
 from lora_bridge.distributed import World, launch_rank
 from lora_bridge.errors import UserError
+from lora_bridge.planning.installation import prepare_megatron
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.run_dir.folder import ADAPTER_FOLDER, BEST_FOLDER
 from lora_bridge.run_dir.metrics import check_trackers, read_metrics
@@ -84,6 +85,7 @@ def check_settings(recipe: Recipe) -> None:
 
 def _check_inputs(recipe: Recipe) -> None:
     check_settings(recipe)
+    prepare_megatron(recipe)
     check_data(recipe.data, task_of(recipe).row_type)
     parts = find_parts(recipe.data) if recipe.train.watches_held_out else []
     if parts and not any(part.held_out or part.section.eval_rows for part in parts):
