@@ -164,6 +164,7 @@ class ParallelSection(Section):
     etp: PositiveInt = 1
     vpp: PositiveInt = 1
     sequence_parallel: bool = True
+    timeout: Annotated[float, Field(ge=1, le=7 * 24 * 3600)] = 3600.0
 
 
 class MegatronSection(Section):

@@ -47,11 +47,12 @@ def train(recipe: str | PathLike[str], overrides: Mapping[str, Any] | None = Non
     _check_inputs(resolved)
     engine_name = _choose_engine(resolved)
 
-    from lora_bridge.engines.processes import join_until_exit
+    from lora_bridge.engines.processes import explain_lost_ranks, join_until_exit
     from lora_bridge.trainer.session import run_training
 
-    join_until_exit(engine_name)
-    status = run_training(resolved, engine_name)
+    join_until_exit(engine_name, resolved.parallel.timeout)
+    with explain_lost_ranks(resolved.parallel.timeout):
+        status = run_training(resolved, engine_name)
     if status:
         signal.raise_signal(status - 128)
     folder = Path(resolved.output_dir)
@@ -73,7 +74,7 @@ def run_recipe(recipe: Recipe) -> int:
     from lora_bridge.engines.processes import join_processes
     from lora_bridge.trainer.session import run_training
 
-    with join_processes(engine_name):
+    with join_processes(engine_name, recipe.parallel.timeout):
         return run_training(recipe, engine_name)
 
 

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from lora_bridge import UserError, distributed
 from lora_bridge.cli import main
 from lora_bridge.distributed import World
-from lora_bridge.engines.huggingface.optimizer import FlatAdamW
+from lora_bridge.engines.huggingface.optimizer import TorchOptimizer
 from lora_bridge.engines.processes import explain_lost_ranks
 from lora_bridge.heartbeat import Heartbeat
-from lora_bridge.sampling.sampler import Sampler
+from lora_bridge.sampling.sampler import LocalSampler
 from lora_bridge.trainer import building, session
 from tests.support.ranks import Ranks
 from tests.trainer.interruptions import acting_before_step
@@ -42,7 +42,7 @@ def train_with_a_slow_second_rank(arguments, seconds):
 
         return mock.patch.object(owner, name, slow)
 
-    with slowed(session, "build_task"), slowed(building, "load_model"), slowed(Sampler, "sample"):
+    with slowed(session, "build_task"), slowed(building, "load_model"), slowed(LocalSampler, "sample"):
         return main(["train", *arguments])
 
 
@@ -123,8 +123,8 @@ def test_out_of_memory_saves_the_last_whole_step(run, before_step, uninterrupted
 
 
 def test_out_of_memory_in_an_update_saves_nothing_of_it(run, before_step, uninterrupted):
-    step = FlatAdamW.step
-    update_and_fail = mock.patch.object(FlatAdamW, "step", lambda *args: run_out_of_memory(step(*args)))
+    step = TorchOptimizer.step
+    update_and_fail = mock.patch.object(TorchOptimizer, "step", lambda *args: run_out_of_memory(step(*args)))
     before_step(4, update_and_fail.start)
     try:
         with pytest.raises(UserError, match=r"(?s)Out of memory.*newest checkpoint is of step 2"):
@@ -135,14 +135,14 @@ def test_out_of_memory_in_an_update_saves_nothing_of_it(run, before_step, uninte
 
 
 def run_out_of_memory_in_one_ranks_rollout(arguments):
-    sample = Sampler.sample
+    sample = LocalSampler.sample
     calls = []
 
     def failing(*args, **kwargs):
         calls.append(None)
         return run_out_of_memory() if len(calls) == 2 and dist.get_rank() == 1 else sample(*args, **kwargs)
 
-    with mock.patch.object(Sampler, "sample", failing):
+    with mock.patch.object(LocalSampler, "sample", failing):
         return main(["train", *arguments])
 
 
