@@ -22,6 +22,7 @@ _COMMANDS = {
     "export": "write an adapter for PEFT, vLLM, SGLang, llama.cpp or Ollama",
     "merge": "add an adapter to its base model's checkpoint",
     "verify": "say whether an adapter will act in PEFT, vLLM or SGLang",
+    "install": "install the Megatron engine's packages",
     "doctor": "report the platform and check each expert backend on it",
 }
 
