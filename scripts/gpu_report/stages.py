@@ -135,7 +135,7 @@ def megatron(subject: Subject, report: Report) -> None:
     """Trains two layers on the Megatron engine, over NCCL on a GPU, and compares with the transformers engine."""
     has_te = subject.on_gpu and find_spec("transformer_engine") is not None
     if not (find_spec("megatron") and find_spec("megatron.bridge") and (has_te or te_source_folder().is_dir())):
-        report.write(skipped="it needs the `megatron` extra, or `python -m lora_bridge.rehearsal.install`")
+        report.write(skipped="it needs `lora-bridge install megatron`, or `lora-bridge install rehearsal`")
         return
     model = subject.write_checkpoint("two-layers", num_layers=2, packed=False)
     rows = subject.write_rows("chats.jsonl", {"prompt": 8, "completion": subject.size(400, 20)})
