@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,17 +12,19 @@ from pathlib import Path
 import psutil
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
 from lora_bridge.adapters.weights import AdapterWeights
-from lora_bridge.engines.huggingface.loading import load_model, load_skeleton
+from lora_bridge.engines.huggingface.loading import build_skeleton, load_config, load_model
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.errors import UserError
 from lora_bridge.formats.base_checkpoint import INDEX_FILE, SINGLE_FILE
 from lora_bridge.formats.files import StoredAdapter, download, read_json
 from lora_bridge.models import adapted
+from lora_bridge.models.huggingface.checkpoint_names import loaded_names
 from lora_bridge.spec import Projection
 
+_MULTIMODAL_KEY = re.compile(r"\.(language_model|visual|vision_\w+)\.")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.md", "LICENSE*", "NOTICE*", "USAGE*"]
 
 
@@ -32,6 +36,10 @@ class BaseModel:
     config: PreTrainedConfig
     projections: list[Projection]
     num_parameters: int
+    # Gives the name in the loaded model of one of the checkpoint's keys.
+    loaded_name: Callable[[str], str]
+    # Whether the adapter is for the whole multimodal model, of which we otherwise load only the language model.
+    adds_towers: bool
 
     def checkpoint_folder(self) -> Path:
         """Returns the folder of the model's checkpoint, after downloading it if it is on the Hub.
@@ -71,11 +79,18 @@ def find_base(adapter: StoredAdapter, name: str | None, *, trust_remote_code: bo
     revision = revision if isinstance(revision, str) and not name else None
     source = ModelSource(os.path.expanduser(path), torch.float32, revision, trust_remote_code)
     try:
-        skeleton = load_skeleton(source)
+        config = load_config(source)
+        skeleton = build_skeleton(config, source)
     except UserError as error:
         message = str(error).replace("model.path=", "the base model ").rstrip(".")
         raise UserError(f"{message}. Name the base model's folder or Hub name with --base-model.") from None
-    return BaseModel(source, skeleton.config, adapted.find_sites(skeleton).projections, skeleton.num_parameters())
+    drops_towers = type(skeleton.config) is not type(config)
+    adds_towers = drops_towers and any(_MULTIMODAL_KEY.search(key) for key in adapter.tensors)
+    if adds_towers:
+        with torch.device("meta"):
+            skeleton = AutoModelForImageTextToText.from_config(config, trust_remote_code=trust_remote_code)
+    projections = adapted.find_sites(skeleton).projections
+    return BaseModel(source, config, projections, skeleton.num_parameters(), loaded_names(skeleton), adds_towers)
 
 
 def comparison_unsupported_reason(base: BaseModel) -> str | None:
@@ -113,6 +128,9 @@ def compare_with_peft(base: BaseModel, weights: AdapterWeights, adapter: str) ->
 
 
 def _load(base: BaseModel) -> PreTrainedModel:
+    if base.adds_towers:
+        options = {"dtype": torch.float32, "use_kernels": False, **base.source.hub_options}
+        return AutoModelForImageTextToText.from_pretrained(base.source.path, **options)
     return load_model(base.source, torch.device("cpu")).float()  # MXFP4 experts arrive as bf16
 
 

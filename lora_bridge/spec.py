@@ -11,7 +11,7 @@ from lora_bridge.errors import UserError, did_you_mean
 from lora_bridge.families import Family, family_named
 from lora_bridge.families.names import megatron_paths
 
-Role = Literal["attention", "mlp", "experts", "router", "embeddings", "head"]
+Role = Literal["attention", "mlp", "experts", "router", "embeddings", "head", "towers"]
 ExpertMode = Literal["per_expert", "shared", "shared_outer"]
 Backend = Literal["auto", "torch", "triton", "te", "loop"]
 
@@ -37,6 +37,10 @@ class Projection:
     is_module: bool = True
     # Empty if the model does not tell, as most Megatron models do not. So it takes no part in comparisons.
     model_type: str = field(default="", compare=False)
+    # True where training on text may not reach an adapter, as in a vision tower. `_matches` says what selects it.
+    needs_naming: bool = field(default=False, compare=False)
+    # True for a module that holds its weight as [in, out], as GPT-2's Conv1D does.
+    is_transposed: bool = field(default=False, compare=False)
 
     @property
     def leaf(self) -> str:
@@ -52,6 +56,11 @@ class Projection:
     def spans_vocabulary(self) -> bool:
         """Whether this is the embeddings or the output head."""
         return self.role in _VOCABULARY_PATHS
+
+    @property
+    def stores_inputs_first(self) -> bool:
+        """Whether this is one matrix whose weight is [in, out], in the model and in its checkpoint."""
+        return self.is_transposed or self.role == "embeddings"
 
     @property
     def in_moe_block(self) -> bool:
@@ -197,7 +206,7 @@ def _names(projection: Projection) -> list[str]:
 
 def _is_match(rule: str, projection: Projection, names: list[str], *, wildcards_reach_all: bool) -> bool:
     if rule == "all-linear":
-        return projection.role != "router" and not projection.spans_vocabulary
+        return not (projection.role == "router" or projection.spans_vocabulary or projection.needs_naming)
     if rule == projection.role:
         return True
     # In a model of the user's own, an ordinary layer may be named `head`.
@@ -214,6 +223,9 @@ def _is_match(rule: str, projection: Projection, names: list[str], *, wildcards_
 def _matches(kind: str, rule: str, names: dict[Projection, list[str]]) -> set[Projection]:
     # A trailing wildcard never adapts the router, the embeddings or the head. Each must be asked for by name.
     matched = {p for p in names if _is_match(rule, p, names[p], wildcards_reach_all=kind == "exclusion")}
+    # A target reaches a tower and the like only if it matches nothing else, as `visual.*` does and `q_proj` does not.
+    if kind == "target":
+        matched = {p for p in matched if not p.needs_naming} or matched
     if matched:
         return matched
     roles = sorted({projection.role for projection in names})

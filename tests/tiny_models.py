@@ -169,7 +169,8 @@ def randomise_b(model, seed=1):
     weights = get_weights(model)
     generator = torch.Generator().manual_seed(seed)
     for name in sorted(weights):
-        weights[name].b.normal_(std=0.05, generator=generator)
+        starts_at_zero = "a" if weights[name].projection.role == "embeddings" else "b"
+        weights[name].factor(starts_at_zero).normal_(std=0.05, generator=generator)
     assign_weights(adapters_of(model), weights)
     return weights
 

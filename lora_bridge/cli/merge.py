@@ -30,6 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
         base_model=base.source.path,
         chat_template=adapter.chat_template,
         training=adapter.training,
+        loaded_name=base.loaded_name,
         on_shard=lambda name: show(f"  {name}"),
     )
     show(f"Merged {len(weights)} projections into {out}.")

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from lora_bridge.families.family import Family
+from lora_bridge.families.family import Family, ServerSupport
 from lora_bridge.families.grouped_routing import megatron_routing_unsupported_reason
+from lora_bridge.families.servers import SGLANG_LATENT_ATTENTION
 
 
 def _megatron_unsupported_reason(config: Any) -> str | None:
@@ -18,4 +19,6 @@ DEEPSEEK_V3 = Family(
     model_type="deepseek_v3",
     trains_on_megatron=True,
     megatron_unsupported_reason=_megatron_unsupported_reason,
+    vllm=ServerSupport(moe_blocks=True),
+    sglang=SGLANG_LATENT_ATTENTION,
 )

@@ -1,6 +1,5 @@
 """The record that describes a model family. Its defaults are the generic family's."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,10 +24,21 @@ class ServerSupport:
 
     # Whether the server's own loader has been checked on this family's experts, shared experts and router.
     moe_blocks: bool = False
+    # Why the server does not adapt the projections whose names match each of these wildcard patterns.
+    refused: Mapping[str, str] = field(default_factory=dict)
     # Given a dense MLP projection's last name and the model's config, says why the server would not adapt it.
     mlp_unsupported_reason: Callable[[str, Any], str | None] = lambda leaf, config: None
     # What `verify` tells the owner of an adapter that targets the router.
     router_warning: str | None = None
+    # What its command line needs for an adapter of this family to act.
+    arguments: tuple[str, ...] = ()
+    # SGLang: the last names of the projections that it adapts, besides q, k, v, o, gate, up and down.
+    more_layers: tuple[str, ...] = ()
+    # vLLM: what the names of the language model's layers may start with, without towers in the checkpoint and with.
+    prefixes: tuple[str, ...] = ("model.",)
+    multimodal_prefixes: tuple[str, ...] = ("model.language_model.", "language_model.model.")
+    # vLLM: its class for the multimodal checkpoint takes fused experts, whatever `per_expert_names` says.
+    fuses_multimodal_experts: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,17 +58,6 @@ class GgufLayout:
     architecture: str
     # It reorders the rows of each query and key head, from two halves to alternating pairs.
     pairs_rotary_rows: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class MiniatureSize:
-    """The number of layers that a rehearsal's model must have, and the parallel sizes that must divide it."""
-
-    layers: int
-    tp: int = 1
-    cp: int = 1
-    ep: int = 1
-    etp: int = 1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -83,7 +82,13 @@ class Family:
     interleaves_gate_up: bool = False
     # Experts are held as [experts, in, out]. Otherwise they are [experts, out, in].
     transposes_experts: bool = False
+    # The routing weights scale the experts' input, in a block that gives every token to every expert.
+    scales_expert_inputs: bool = False
+    # Otherwise MLPs and experts have only an up and a down projection.
+    has_gated_mlps: bool = True
     has_expert_bias: bool = False
+    # `q_proj` is twice as wide, and also computes a gate for the attention's output.
+    has_attention_gate: bool = False
     has_attention_sinks: bool = False
     # The entries of `config.layer_types` whose samples can be packed into one sequence.
     packable_layer_types: tuple[str, ...] = ("full_attention", "sliding_attention", "attention")
@@ -95,6 +100,8 @@ class Family:
     per_expert_names: PerExpertNames | None = PerExpertNames()
     # Whether PEFT converts an adapter that has the layer names of transformers 4, such as per-expert keys.
     peft_converts_old_names: bool = True
+    # PEFT cannot tell that the experts are transposed, so that its A is our B transposed, and the other way round.
+    peft_swaps_experts: bool = False
 
     # --- Servers.
     vllm: ServerSupport = ServerSupport()
@@ -116,7 +123,7 @@ class Family:
     # Config values by Hub name, so that shipped recipes are sized and rehearsed offline. Only the values that decide
     # shapes and features are listed. A real run loads its model from the checkpoint's own config.
     known_models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    # Given config values that `shrink` has made small, returns further values for the sizes that only this family has.
+    # Given config values that have been made small, returns further values for the sizes that only this family has.
     miniature_overrides: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda values: {}
 
     def num_experts(self, config: object) -> int:
@@ -135,32 +142,13 @@ class Family:
         """Returns the bound to which the model squeezes its logits with tanh, if it has one."""
         return _value(config, self.logit_softcap_key)
 
-    def shrink(self, values: Mapping[str, Any], size: MiniatureSize) -> dict[str, Any]:
-        """Returns a config's `values` with the same features at small sizes, which the parallel sizes still divide."""
-        kv_heads = max(2, size.tp * size.cp)
-        small = {
-            "num_hidden_layers": size.layers,
-            "hidden_size": 16 * kv_heads,
-            "num_attention_heads": 2 * kv_heads,
-            "num_key_value_heads": kv_heads,
-            "head_dim": 8,
-            "intermediate_size": 24 * size.tp * size.etp,
-            "moe_intermediate_size": 24 * size.etp,
-            "shared_expert_intermediate_size": 16 * size.tp,
-            "sliding_window": 8,
-            "vocab_size": 384 if 384 % size.tp == 0 else 384 * size.tp,
-        }
-        small |= dict.fromkeys(self.expert_count_keys, self._num_miniature_experts(values, size.ep))
-        shrunk = dict(values) | {key: value for key, value in small.items() if values.get(key)}
-        if layer_types := values.get("layer_types"):
-            shrunk["layer_types"] = [layer_types[index % len(layer_types)] for index in range(size.layers)]
-        return shrunk | dict(self.miniature_overrides(shrunk))
+    def is_multimodal(self, config: object) -> bool:
+        """Says whether the checkpoint that `config` comes from has towers, even if only its language model was loaded.
 
-    def _num_miniature_experts(self, values: Mapping[str, Any], ep: int) -> int:
-        """Returns twice top-k, rounded up to a multiple of `ep`, so that the router still has a choice to make."""
-        if (values.get("n_group") or 1) > 1:  # a router that first picks groups of experts needs its groups whole
-            return self.num_experts(values)
-        return min(self.num_experts(values), ep * math.ceil(2 * (self.top_k(values) or 2) / ep))
+        The config of a language model that transformers has loaded out of such a checkpoint names no architecture.
+        """
+        is_loaded_part = _value(config, "name_or_path") and not _value(config, "architectures")
+        return bool(_value(config, "text_config") or (is_loaded_part and _value(config, "model_type") in self.aliases))
 
 
 def _value(config: object, key: str) -> Any:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from lora_bridge.families.family import Family
+from lora_bridge.families.family import Family, ServerSupport
 from lora_bridge.families.grouped_routing import megatron_routing_unsupported_reason
+from lora_bridge.families.servers import SGLANG_SHARED_EXPERT
 
 
 def _megatron_unsupported_reason(config: Any) -> str | None:
@@ -16,4 +17,6 @@ GLM4_MOE = Family(
     model_type="glm4_moe",
     trains_on_megatron=True,
     megatron_unsupported_reason=_megatron_unsupported_reason,
+    vllm=ServerSupport(moe_blocks=True),
+    sglang=ServerSupport(moe_blocks=True, arguments=SGLANG_SHARED_EXPERT),
 )

@@ -1,5 +1,18 @@
 """Llama 4: transposed experts whose routing weights scale their input, a shared expert, and a vision tower."""
 
-from lora_bridge.families.family import Family
+from lora_bridge.families.family import Family, PerExpertNames, ServerSupport
 
-LLAMA4 = Family(model_type="llama4", aliases=("llama4_text",), transposes_experts=True)
+LLAMA4 = Family(
+    model_type="llama4",
+    aliases=("llama4_text",),
+    transposes_experts=True,
+    scales_expert_inputs=True,
+    per_expert_names=PerExpertNames(router="router"),
+    peft_converts_old_names=False,
+    peft_swaps_experts=True,
+    vllm=ServerSupport(
+        moe_blocks=True,
+        refused={"*.experts.*": "it applies the routing weights to their adapters twice, at both ends"},
+        multimodal_prefixes=("language_model.model.",),
+    ),
+)

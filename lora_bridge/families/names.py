@@ -9,6 +9,9 @@ Half = Literal["gate", "up"]
 # transformers 4, published checkpoints and vLLM spell an MoE block in several ways. These rules apply to every family,
 # because relatives that have no record (PhiMoE, GraniteMoeShared) use the same spellings as those that have one.
 COMMON_RENAMES = (
+    # A multimodal model's language model has one of three prefixes, by the class that loads it and by its age.
+    (r"^(model\.language_model|language_model\.model)\.", "model."),
+    (r"^language_model\.lm_head$", "lm_head"),
     (r"\.block_sparse_moe\.input_linear$", ".mlp.experts.gate_up_proj"),
     (r"\.block_sparse_moe\.output_linear$", ".mlp.experts.down_proj"),
     (r"\.block_sparse_moe\.", ".mlp."),

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from lora_bridge.families.family import DeltaNetInputs, Family
+from lora_bridge.families.family import DeltaNetInputs, Family, ServerSupport
+from lora_bridge.families.servers import SGLANG_DELTA_NET_LAYERS
 
 
 def _megatron_unsupported_reason(config: Any) -> str | None:
@@ -20,4 +21,6 @@ QWEN3_5 = Family(
         projections={"in_proj_qkv": "qkv", "in_proj_z": "z", "in_proj_b": "b", "in_proj_a": "a"}
     ),
     megatron_unsupported_reason=_megatron_unsupported_reason,
+    has_attention_gate=True,
+    sglang=ServerSupport(more_layers=SGLANG_DELTA_NET_LAYERS),
 )

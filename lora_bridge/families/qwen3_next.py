@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from lora_bridge.families.family import DeltaNetInputs, Family
+from lora_bridge.families.family import DeltaNetInputs, Family, ServerSupport
+from lora_bridge.families.servers import SGLANG_SHARED_EXPERT
 
 
 def _megatron_unsupported_reason(config: Any) -> str | None:
@@ -25,4 +26,7 @@ QWEN3_NEXT = Family(
     },
     delta_net_inputs=DeltaNetInputs(projections={"in_proj_qkvz": "qkvz", "in_proj_ba": "ba"}, by_key_head=True),
     megatron_unsupported_reason=_megatron_unsupported_reason,
+    has_attention_gate=True,
+    vllm=ServerSupport(moe_blocks=True),
+    sglang=ServerSupport(moe_blocks=True, arguments=SGLANG_SHARED_EXPERT),
 )

@@ -19,7 +19,7 @@ from lora_bridge.spec import Projection
 
 @dataclass(frozen=True)
 class FusedPacking:
-    """How a file has flattened its experts. The defaults describe what PEFT reads from 0.19.1 on."""
+    """How a file has flattened its experts. `of_peft` gives what PEFT reads from 0.19.1 on."""
 
     # The file's A is the update's B transposed, and the other way round.
     swapped: bool = False
@@ -27,6 +27,10 @@ class FusedPacking:
     expert_major: bool = False
     # Gate rows come before up rows, even if the model interleaves them.
     gate_first: bool = False
+
+    @classmethod
+    def of_peft(cls, family: Family) -> "FusedPacking":
+        return cls(swapped=family.peft_swaps_experts)
 
     def shapes(self, projection: Projection, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """Returns the shapes that the flattened A and B of `projection` have in such a file."""
@@ -49,11 +53,11 @@ def detect_packing(adapter: StoredAdapter, factors: Sequence[StoredFactor], fami
     """Works out how a file's fused experts are flattened, from their shapes and from what its config records."""
     fused = [stored for stored in factors if stored.storage == "fused"]
     if not fused or adapter.metadata is not None:
-        return FusedPacking()
+        return FusedPacking.of_peft(family)
     swapped = _swapped_by_shape(adapter, fused)
     if swapped is None:
         swapped = _swapped_by_version(adapter, family)
-    if swapped and not written_by_peft(adapter.config):  # Megatron-Bridge 0.5
+    if swapped and not (written_by_peft(adapter.config) or family.peft_swaps_experts):  # Megatron-Bridge 0.5
         return FusedPacking(swapped=True, expert_major=True, gate_first=True)
     return FusedPacking(swapped, _is_expert_major(adapter))
 
@@ -88,7 +92,7 @@ def _swapped_by_version(adapter: StoredAdapter, family: Family) -> bool:
         )
     if version < Version("0.19.0"):
         return not family.transposes_experts
-    return version == Version("0.19.0")
+    return (version == Version("0.19.0")) != family.peft_swaps_experts
 
 
 def _is_expert_major(adapter: StoredAdapter) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from lora_bridge.adapters.layout import Factor
@@ -91,8 +91,9 @@ def _locate_fused(
     if not stacks:
         return None
     # If the config targets both, this pair is down's, and the reader reports that gate/up's is missing.
-    if targeted := [projection for projection in stacks if targets_parameter(config, projection)]:
-        return TensorLocation(targeted[0])
+    for stack in stacks:
+        if targets_parameter(config, stack) or targets_parameter(config, replace(stack, name=f"{block}.{stack.leaf}")):
+            return TensorLocation(stack)
     raise UserError(
         f"The adapter has tensors for {block}, but its target_parameters do not say whether they are for "
         "gate_up_proj or for down_proj. Add the one that was trained."

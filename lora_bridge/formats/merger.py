@@ -6,7 +6,7 @@ Shapes: E experts, R rank, I input features, O output features.
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -54,6 +54,7 @@ class Merger:
     A checkpoint may hold stacked experts as [E, O, I] or, transposed, as [E, I, O]. A stack that is not square shows
     which. A square one is taken to be like the other stacks among `shapes`, if the checkpoint's shapes are known in
     advance, and otherwise as transformers holds this family's. `projections` may list unadapted ones for that purpose.
+    `loaded_name` gives the name that a checkpoint's key has in the loaded model, for keys that we cannot place alone.
     """
 
     def __init__(
@@ -62,7 +63,9 @@ class Merger:
         family: Family,
         projections: Sequence[Projection] = (),
         shapes: Mapping[str, tuple[int, ...]] | None = None,
+        loaded_name: Callable[[str], str] = lambda key: key,
     ) -> None:
+        self._loaded_name = loaded_name
         self._weights = weights
         self._family = family
         self._index = ProjectionIndex(projections or [factors.projection for factors in weights.values()], family)
@@ -85,7 +88,7 @@ class Merger:
         """Returns the shape that the checkpoint's tensor for `location` should have."""
         matrix = (location.out_features, location.projection.in_features)
         if not location.is_stack:
-            return matrix[::-1] if location.projection.role == "embeddings" else matrix
+            return matrix[::-1] if location.projection.stores_inputs_first else matrix
         return (location.projection.num_experts, *(reversed(matrix) if self._transposed else matrix))
 
     @torch.no_grad()
@@ -97,7 +100,7 @@ class Merger:
         weight_EOI = tensor if tensor.dim() == 3 else tensor[None]
         shown = _shows_transposed(location, tensor.shape)
         is_transposed_stack = tensor.dim() == 3 and (self._transposed if shown is None else shown)
-        if is_transposed_stack or location.projection.role == "embeddings":
+        if is_transposed_stack or location.projection.stores_inputs_first:
             weight_EOI = weight_EOI.mT
         shape = (len(a_ERI), b_EOR.shape[1], a_ERI.shape[2])
         if weight_EOI.shape != shape:
@@ -116,7 +119,8 @@ class Merger:
                     stats.add(update_OI, weight_OI - before_OI)
 
     def _locate_any(self, key: str) -> TensorLocation | None:
-        return self._index.locate(_WEIGHT_SUFFIX.sub("", key))
+        location = self._index.locate(_WEIGHT_SUFFIX.sub("", key))
+        return location or self._index.locate(_WEIGHT_SUFFIX.sub("", self._loaded_name(key)))
 
     def _factors(self, location: TensorLocation) -> tuple[Tensor, Tensor]:
         """Returns A and B for the experts and rows at `location`, with a leading axis even for a single matrix."""

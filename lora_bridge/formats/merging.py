@@ -31,16 +31,18 @@ def merge_adapter(
     base_model: str | None = None,
     chat_template: str | None = None,
     training: dict[str, Any] | None = None,
+    loaded_name: Callable[[str], str] = lambda key: key,
     on_shard: Callable[[str], None] = lambda name: None,
 ) -> MergeErrorStats:
     """Writes the checkpoint in `base`, with `weights` added, to the new `folder`, and returns the rounding error.
 
     `base_model` and the `training` record are for the model card. `chat_template` replaces the base's.
+    `loaded_name` is as for `Merger`.
     """
     require_vacant(folder)
     checkpoint = BaseCheckpoint(base)
     shapes = {key: stored.shape for key, stored in checkpoint.tensors.items()}
-    merger = Merger(weights, family_of(checkpoint.config), projections, shapes)
+    merger = Merger(weights, family_of(checkpoint.config), projections, shapes, loaded_name)
     unties = any(factors.projection.spans_vocabulary for factors in weights.values())
     if unties:
         untie_tensors(checkpoint, merger, projections)

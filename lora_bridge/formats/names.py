@@ -40,6 +40,11 @@ class ProjectionIndex:
         """Returns the projection that `name` refers to as a whole, if there is one."""
         return self._by_name.get(name) or self._by_name.get(self._renamed(name))
 
+    def own_name(self, name: str) -> str:
+        """Returns the model's name for the projection that `name` refers to, or `name` if there is none."""
+        projection = self.projection(name)
+        return name if projection is None else projection.name
+
     def locate(self, name: str) -> TensorLocation | None:
         """Returns the projection, or the part of one, that `name` refers to, as in `mlp.experts.3.up_proj`."""
         if projection := self.projection(name):
@@ -66,10 +71,16 @@ def parent_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
+def with_language_prefix(name: str, prefix: str) -> str:
+    """Returns the name of a language model's layer with `prefix` in place of its own."""
+    return re.sub(r"^(model\.language_model|language_model\.model|model(?!\.\w+_model))\.", prefix, name)
+
+
 def per_expert_name(projection: Projection, family: Family) -> str:
     """Returns `projection`'s name with the block and router names that go with the family's per-expert keys."""
     names = family.per_expert_names
     if names is None:
         return projection.name
     name = projection.name.replace(".mlp.", f".{names.block}.")
-    return f"{parent_of(name)}.{names.router}" if projection.role == "router" else name
+    is_router = projection.role == "router" and projection.leaf in ("gate", "router")  # not a shared expert's gate
+    return f"{parent_of(name)}.{names.router}" if is_router else name

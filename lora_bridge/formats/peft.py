@@ -71,6 +71,8 @@ def peft_adapter(weights: AdapterWeights, base_model: str | None, *, moe_model: 
         "rank_pattern": {name: size[0] for name, size in sizes.items() if size[0] != rank},
         "alpha_pattern": {name: size[1] for name, size in sizes.items() if size[1] != alpha},
     }
+    if any(projection.is_transposed for projection in projections):
+        config["fan_in_fan_out"] = True
     metadata = {"format": "peft", "plans": {name: asdict(factors.plan) for name, factors in weights.items()}}
     return StoredAdapter(peft_tensors(weights), config, metadata)
 
@@ -125,5 +127,7 @@ def _key_modules(projections: Iterable[Projection]) -> dict[str, str]:
 def _flatten(factors: Factors) -> tuple[Tensor, Tensor]:
     if not factors.projection.num_experts:
         return factors.a, factors.b
-    b_EOR = factors.per_expert("b")
-    return factors.per_expert("a").flatten(0, 1), b_EOR.flatten(1).T.contiguous().view(b_EOR.shape[1], -1)
+    a_ERI, b_EOR = factors.per_expert("a"), factors.per_expert("b")
+    if factors.projection.family.peft_swaps_experts:
+        a_ERI, b_EOR = b_EOR.mT, a_ERI.mT
+    return a_ERI.flatten(0, 1), b_EOR.flatten(1).T.contiguous().view(b_EOR.shape[1], -1)

@@ -17,6 +17,7 @@ _HONOURED = {
 _INERT = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("megatron_core", "qalora_group_size", "runtime_config", "layers_pattern"),
+    "fan_in_fan_out",  # PEFT overrides it with what each layer is.
 }
 # Records of how an adapter began or was stored, which mean nothing for a new one.
 _INERT_ONCE_TRAINED = {

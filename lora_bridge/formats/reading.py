@@ -19,6 +19,7 @@ from lora_bridge.adapters.weights import AdapterWeights, Factors
 from lora_bridge.errors import UserError
 from lora_bridge.families import family_named
 from lora_bridge.families.names import Half
+from lora_bridge.formats.delta_net import with_inputs_joined
 from lora_bridge.formats.files import StoredAdapter, read_files
 from lora_bridge.formats.fused import FusedPacking, detect_packing
 from lora_bridge.formats.keys import StoredFactor, identify_keys, saved_base_keys, summarise_keys
@@ -38,6 +39,7 @@ def decode_adapter(adapter: StoredAdapter, projections: Sequence[Projection]) ->
     refuse_unsupported(adapter.config, trained=True)
     family = projections[0].family if projections else family_named("")
     index = ProjectionIndex(projections, family)
+    adapter = with_inputs_joined(adapter)
     entries, unknown_keys = identify_keys(adapter, index)
     if unknown_keys:
         raise UserError(
@@ -50,9 +52,12 @@ def decode_adapter(adapter: StoredAdapter, projections: Sequence[Projection]) ->
     if not by_projection:
         raise UserError("The adapter holds no tensors.")
     metadata = adapter.metadata or {}
-    expected = set(metadata.get("plans", ()))
+    plans = {index.own_name(name): plan for name, plan in metadata.get("plans", {}).items()}
+    fillers = {index.own_name(name) for name in metadata.get("fillers", ())}
+    expected = set(plans)
     if written_by_peft(adapter.config):  # other writers list bare names, whichever layers they trained
-        expected |= {projection.name for projection in projections if is_targeted(adapter.config, projection)}
+        # The adapter may have been trained on the language model alone.
+        expected |= {p.name for p in projections if p.role != "towers" and is_targeted(adapter.config, p)}
     if missing := expected - {projection.name for projection in by_projection}:
         raise UserError(
             f"The adapter targets {summarise_keys(list(missing))}, but lacks the tensors. Check the base model."
@@ -61,9 +66,9 @@ def decode_adapter(adapter: StoredAdapter, projections: Sequence[Projection]) ->
     reader = _FactorReader(adapter, detect_packing(adapter, entries, family), family.interleaves_gate_up)
     weights = {p.name: reader.factors(p, by_projection[p]) for p in projections if p in by_projection}
     weights = {
-        name: _with_saved_plan(factors, metadata.get("plans", {}).get(name, {}))
+        name: _with_saved_plan(factors, plans.get(name, {}))
         for name, factors in weights.items()
-        if name not in metadata.get("fillers", ()) or factors.b.any()
+        if name not in fillers or factors.b.any()
     }
     for projection, key in saved_base_keys(adapter, index).items():
         factors = weights.get(projection.name)
@@ -163,8 +168,9 @@ class _FactorReader:
 
     def _plan(self, entry: StoredFactor) -> FactorPlan:
         config = self.adapter.config
-        name = entry.location.projection.name if entry.storage == "fused" else pattern_name(config, entry.module)
-        return plan_named(config, name)
+        if entry.storage == "fused":
+            return plan_named(config, f"{entry.module.removesuffix('.base_layer')}.{entry.location.projection.leaf}")
+        return plan_named(config, pattern_name(config, entry.module))
 
     def _checked_tensor(self, entry: StoredFactor, shape: tuple[int, ...]) -> Tensor:
         tensor = self.adapter.tensors[entry.key]

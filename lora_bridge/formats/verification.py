@@ -12,6 +12,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.families import family_of
 from lora_bridge.formats.consumers import consumer_for
 from lora_bridge.formats.consumers.consumer import InspectedFile
+from lora_bridge.formats.delta_net import JOINED_INPUT, with_inputs_joined
 from lora_bridge.formats.files import StoredAdapter
 from lora_bridge.formats.fused import detect_packing
 from lora_bridge.formats.keys import identify_keys, summarise_keys
@@ -45,14 +46,20 @@ def verify_adapter(
     except UserError as error:
         return Verdict(None, [str(error)])
     family = family_of(config)
+    stored_keys = adapter.tensors.keys()
+    adapter = with_inputs_joined(adapter)
     factors, _ = identify_keys(adapter, ProjectionIndex(projections, family))
     modules = {stored.module for stored in factors}
-    file = InspectedFile(adapter, factors, modules, detect_packing(adapter, factors, family), family)
+    file = InspectedFile(adapter, factors, modules, detect_packing(adapter, factors, family), config)
 
     misread, unsupported = defaultdict(list), defaultdict(list)
     for stored in factors:
-        if reason := consumer.unsupported_reason(stored.location.projection, config):
+        projection = stored.location.projection
+        is_split = stored.key not in stored_keys
+        if reason := consumer.unsupported_reason(projection, config):
             unsupported[reason].append(stored.key)
+        elif projection.leaf == JOINED_INPUT and is_split != consumer.splits_delta_net_input:
+            misread[f"{consumer.name} takes this as {'one layer' if is_split else 'three layers'}"].append(stored.key)
         elif reason := consumer.loading_problem(stored, file):
             misread[reason].append(stored.key)
     problems = [f"{summarise_keys(keys)}: {reason}." for reason, keys in misread.items()]

@@ -10,7 +10,7 @@ from lora_bridge.adapters.transfer import assign_weights, collect_weights
 from lora_bridge.adapters.weights import AdapterWeights, Factors
 from lora_bridge.distributed import gather_objects
 from lora_bridge.errors import UserError
-from lora_bridge.models.sites import AdapterInit, ModelSites, attach_adapters
+from lora_bridge.models.sites import AdapterInit, ModelSites, attach_adapters, build_adapters
 from lora_bridge.spec import Backend, FactorPlan
 
 Model = nn.Module | Sequence[nn.Module]
@@ -64,7 +64,9 @@ def set_weights(model: Model, sites: ModelSites, weights: AdapterWeights, backen
     if not plans:
         attach_adapters(sites, AdapterInit.from_weights(weights, backend))
         return
-    if different := sorted(plans.keys() ^ weights.keys()):
+    # `all-linear` once took towers and some routers. An adapter from then gets its layers there now.
+    extra = {name: weights[name] for name in weights.keys() - plans.keys() if _was_in_all_linear(weights[name])}
+    if different := sorted(plans.keys() ^ (weights.keys() - extra.keys())):
         owner = "the model" if different[0] in plans else "the adapter"
         raise UserError(
             f"The adapter and the model's adapters differ in {len(different)} projections: only {owner} has "
@@ -73,7 +75,16 @@ def set_weights(model: Model, sites: ModelSites, weights: AdapterWeights, backen
     for site in sites.sites:
         if factors := weights.get(site.layout.projections[0].name):
             site.check_base(factors)
+    added = build_adapters(sites, AdapterInit.from_weights(extra, backend))
     assign_weights(adapters_of(model), {name: _fitted(weights[name], plan) for name, plan in plans.items()})
+    for site, adapter in added:
+        site.attach(adapter)
+
+
+def _was_in_all_linear(factors: Factors) -> bool:
+    projection = factors.projection
+    is_inside_router = projection.role == "router" and projection.leaf not in projection.family.router_names
+    return projection.needs_naming or is_inside_router
 
 
 def _fitted(factors: Factors, plan: FactorPlan) -> Factors:

@@ -4,13 +4,20 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedTokenizerFast,
+)
 
 from lora_bridge.families import family_of
-from lora_bridge.families.family import MiniatureSize
+from lora_bridge.families.shrinking import MiniatureSize, shrink_language_model, shrink_towers
 from lora_bridge.rehearsal.quantising import quantise_checkpoint, with_small_quantisation
 
 _SPECIAL_TOKENS = ["<|endoftext|>", "<|im_end|>", "<|im_start|>"]
+_BYTE_SETTINGS = {"bos_token_id": None, "eos_token_id": 1, "pad_token_id": None, "dtype": "float32"}
 _CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content or '' }}"
     "{% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}<|im_end|>\n{% endfor %}"
@@ -32,8 +39,17 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
 
 def miniature_config(config: PreTrainedConfig, *, layers: int, tp: int, cp: int, ep: int, etp: int) -> PreTrainedConfig:
     """Returns `config` shrunk for these parallel sizes, in fp32, with its quantisation and the byte tokenizer's ids."""
-    values = family_of(config).shrink(config.to_dict(), MiniatureSize(layers=layers, tp=tp, cp=cp, ep=ep, etp=etp))
-    values |= {"bos_token_id": None, "eos_token_id": 1, "pad_token_id": None, "dtype": "float32"}
+    text = config.get_text_config()
+    size = MiniatureSize(layers=layers, tp=tp, cp=cp, ep=ep, etp=etp)
+    values = shrink_language_model(
+        family_of(config), text.to_dict(), size, depth=text.num_hidden_layers, own_keys=text.attribute_map
+    )
+    values |= _BYTE_SETTINGS
+    if text is not config:
+        # Some multimodal models put the padding token in the place of an image's tokens.
+        text_values = values | {"pad_token_id": 0}
+        text_values.pop("quantization_config", None)
+        values = shrink_towers(config.to_dict(), values["hidden_size"]) | _BYTE_SETTINGS | {"text_config": text_values}
     values.pop("quantization_config", None)
     return type(config).from_dict(with_small_quantisation(values))
 
@@ -43,13 +59,15 @@ def write_miniature(config: PreTrainedConfig, folder: Path, *, trust_remote_code
 
     Call it before the process group starts: after that, transformers writes on the first rank only.
     """
-    model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    has_towers = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto_class = AutoModelForImageTextToText if has_towers else AutoModelForCausalLM
+    model = auto_class.from_config(config, trust_remote_code=trust_remote_code)
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         # Biases, sinks and norms are random too, so that an engine that drops one gives other results.
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            parameter.copy_(1 + 0.1 * noise if "norm" in name else noise * config.hidden_size**-0.5)
+            parameter.copy_(1 + 0.1 * noise if "norm" in name else noise * config.get_text_config().hidden_size ** -0.5)
     model.save_pretrained(folder)
     if quantisation := getattr(config, "quantization_config", None):
         quantise_checkpoint(folder, quantisation["quant_method"])

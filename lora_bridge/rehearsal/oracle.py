@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.protocol import ModelSource
+from lora_bridge.families import family_of
 from lora_bridge.spec import Projection
 
 
@@ -57,10 +58,11 @@ class Oracle:
         for name, factors in weights.items():
             update = factors.plan.scale * factors.b @ factors.a
             if factors.projection.num_experts:
-                is_transposed = self._model.get_submodule(name.rpartition(".")[0]).is_transposed
+                experts = self._model.get_submodule(name.rpartition(".")[0])
+                is_transposed = getattr(experts, "is_transposed", family_of(self._model.config).transposes_experts)
                 merged[name] = self._model.get_parameter(name) + (update.mT if is_transposed else update)
             else:
-                update = update.T if factors.projection.role == "embeddings" else update
+                update = update.T if factors.projection.stores_inputs_first else update
                 merged[f"{name}.weight"] = self._model.get_parameter(f"{name}.weight") + update
         return merged
 

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.formats.base_checkpoint import SINGLE_FILE
+from lora_bridge.models.huggingface.language_model import auto_class
 
 _MXFP4_BLOCK = 32
 # Real checkpoints have blocks of 128 by 128, of which a miniature's matrix would fill only a corner.
@@ -49,7 +50,7 @@ def load_dequantised(source: ModelSource, **options: Any) -> PreTrainedModel:
     if quantisation := getattr(config, "quantization_config", None):
         config.quantization_config = quantisation | {"dequantize": True}
     options |= {"config": config, "dtype": torch.float32, "use_kernels": False, **source.hub_options}
-    model = AutoModelForCausalLM.from_pretrained(source.path, **options)
+    model = auto_class(config).from_pretrained(source.path, **options)
     for parameter in model.parameters():  # MXFP4 comes out as bf16, whatever dtype is asked for.
         parameter.data = parameter.data.float()
     return model

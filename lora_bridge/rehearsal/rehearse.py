@@ -44,7 +44,7 @@ def rehearse_recipe(recipe: Recipe) -> int:
     task = task_of(recipe)
     if _has_local_data(recipe):
         check_data(recipe.data, task.row_type)
-    name = choose_engine(recipe, rehearse=True)
+    name = choose_engine(recipe, rehearse=True, rollout_backend=task.rollout_backend(recipe))
     config = model_config(recipe)
     layout = megatron_settings(recipe)
     megatron = layout if name == "megatron" else None
@@ -52,7 +52,8 @@ def rehearse_recipe(recipe: Recipe) -> int:
     small = miniature_config(
         config, layers=_num_layers(recipe, config, layout), tp=layout.tp, cp=layout.cp, ep=layout.ep, etp=layout.etp
     )
-    log(f"Rehearsing on a random {config.model_type} of {small.num_hidden_layers} layers, in fp32 on the CPU.")
+    depth = small.get_text_config().num_hidden_layers
+    log(f"Rehearsing on a random {config.model_type} of {depth} layers, in fp32 on the CPU.")
     with tempfile.TemporaryDirectory() as folder:
         write_miniature(small, Path(folder, "model"), trust_remote_code=recipe.model.trust_remote_code)
         with join_processes(name):
@@ -74,12 +75,13 @@ def _has_local_data(recipe: Recipe) -> bool:
 
 
 def _num_layers(recipe: Recipe, config: PretrainedConfig, layout: MegatronSettings) -> int:
-    """Returns the miniature's depth: two layers for each pipeline chunk.
+    """Returns the miniature's least depth: two layers for each pipeline chunk.
 
     It keeps the real depth if a target or an exclusion names layers by number, or if the pipeline is split unevenly.
     """
     names_layers = any(re.search(r"\.[\d\[?]", rule) for rule in (*recipe.lora.targets, *recipe.lora.exclude))
-    return config.num_hidden_layers if names_layers or layout.splits_unevenly else 2 * layout.pp * layout.vpp
+    depth = config.get_text_config().num_hidden_layers
+    return depth if names_layers or layout.splits_unevenly else 2 * layout.pp * layout.vpp
 
 
 def _miniature_recipe(recipe: Recipe, folder: Path) -> Recipe:

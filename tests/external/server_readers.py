@@ -7,6 +7,7 @@ manager. No kernel runs. docs/formats.md lists what replaces the GPU.
 import re
 import sys
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -18,6 +19,29 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 MAX_RANK = 8
+# One name for each layer, and for all the projections that the servers fuse into it.
+FUSED_LAYERS = {
+    "gate": "router",
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa", "fused_qkv_a_proj_with_mqa"), "fused_qkv_a_proj"),
+    **dict.fromkeys(("in_proj_qkv", "in_proj_z"), "in_proj_qkvz"),
+    **dict.fromkeys(("in_proj_b", "in_proj_a"), "in_proj_ba"),
+}
+# SGLang's module for a model type, where it has another name. Its registry would import every model to find one.
+SGLANG_MODULES = {
+    "deepseek_v3": "deepseek_v2",
+    "gemma3": "gemma3_mm",
+    "gemma3_text": "gemma3_causal",
+    "gemma4": "gemma4_mm",
+    "gemma4_text": "gemma4_causal",
+    "glm_moe_dsa": "glm4_moe",
+    "llama4": "mllama4",
+    "llama4_text": "llama4",
+    "mistral3": "mistral",
+    "qwen3_5_moe": "qwen3_5",
+    "qwen3_5_moe_text": "qwen3_5_text",
+}
 
 # Each layer's s * B @ A by "LAYER.KIND", fused as both servers fuse them.
 Updates = dict[str, Tensor]
@@ -39,24 +63,31 @@ def read_adapters(server: str, model_folder: Path, adapters: list[Path]) -> list
 
 def update_key(name: str) -> str:
     leaf = name.rpartition(".")[2]
-    leaf = {"gate": "router", "gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}.get(leaf, leaf)
-    leaf = "qkv_proj" if leaf in ("q_proj", "k_proj", "v_proj") else leaf
-    return f"{re.findall(r'[0-9]+', name)[0]}.{'experts.' * ('.experts.' in name)}{leaf}"
+    layer = re.search(r"\.([0-9]+)\.", name)
+    return f"{layer[1] if layer else ''}.{'experts.' * ('.experts.' in name)}{FUSED_LAYERS.get(leaf, leaf)}"
 
 
 def vllm_reader(model_folder: Path, store: str) -> Reader:
+    use_placeholders("mistral_common", "torchvision")
     from vllm import config, distributed
     from vllm.lora.request import LoRARequest
     from vllm.lora.worker_manager import WorkerLoRAManager
+    from vllm.model_executor.layers.fused_moe import config as moe_config
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
     from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.model_executor.models import registry
     from vllm.platforms.cpu import CpuPlatform
 
     # This would prepare kernels and workers, for which it needs triton-cpu.
     CpuPlatform.check_and_update_config = staticmethod(lambda _: None)
     TritonExperts._supports_current_device = staticmethod(lambda: True)  # chosen for LoRA, and never called here
-    base = config.ModelConfig(str(model_folder), skip_tokenizer_init=True, dtype="float32", enforce_eager=True)
+    # A CPU has no kernels for experts without a gate, and says so as soon as they are described.
+    moe_config.current_platform = MagicMock(wraps=CpuPlatform(), is_xpu=lambda: True)
+    registry._run_in_subprocess = lambda function: function()  # which would import vLLM again for each model
+    base = config.ModelConfig(
+        str(model_folder), skip_tokenizer_init=True, dtype="float32", enforce_eager=True, language_model_only=True
+    )
     settings = config.VllmConfig(model_config=base, lora_config=config.LoRAConfig(max_lora_rank=MAX_RANK))
     with config.set_current_vllm_config(settings):
         if not torch.distributed.is_initialized():
@@ -84,7 +115,7 @@ def vllm_reader(model_folder: Path, store: str) -> Reader:
                     layer.w13_lora_a_stacked, layer.w13_lora_b_stacked
                 )
                 updates[update_key(f"{name}.down_proj")] = multiply(layer.w2_lora_a_stacked, layer.w2_lora_b_stacked)
-            elif ".layers." in name:
+            else:
                 updates[update_key(name)] = multiply(layer.lora_a_stacked, layer.lora_b_stacked)[0]
         if manager.get_adapter(1).loras.keys() - manager.modules.keys():
             updates["unused keys"] = torch.ones(1)
@@ -94,11 +125,13 @@ def vllm_reader(model_folder: Path, store: str) -> Reader:
 
 
 class Placeholders:
-    """Mocks the compiled packages that SGLang imports, and does not call while it loads an adapter."""
+    """Mocks compiled packages that a server imports, and does not call while it loads an adapter."""
+
+    def __init__(self, packages: tuple[str, ...]) -> None:
+        self.packages = packages
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        is_compiled = name.partition(".")[0] in ("sgl_kernel", "torchvision")
-        return ModuleSpec(name, self, is_package=True) if is_compiled else None
+        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in self.packages else None
 
     def create_module(self, spec: ModuleSpec) -> Any:
         return MagicMock(name=spec.name, __path__=[], __spec__=spec)
@@ -107,17 +140,24 @@ class Placeholders:
         pass
 
 
-def sglang_reader(model_folder: Path, store: str) -> Reader:
-    from transformers import AutoConfig, PreTrainedModel  # noqa: F401 (it must look for torchvision first)
+@cache
+def use_placeholders(*packages: str) -> None:
+    from transformers import PreTrainedModel  # noqa: F401 (it must look for torchvision first)
 
+    sys.meta_path.append(Placeholders(packages))
+
+
+def sglang_reader(model_folder: Path, store: str) -> Reader:
+    use_placeholders("sgl_kernel", "torchvision", "uvicorn")
     if is_first := not torch.distributed.is_initialized():
-        sys.meta_path.append(Placeholders())
+        torch.ops.sgl_kernel = MagicMock()
         plain_tensor = torch.tensor  # pinning memory needs a GPU
         Tensor.pin_memory = lambda self, *_: self
         torch.tensor = lambda *args, pin_memory=False, **kwargs: plain_tensor(*args, **kwargs)
     from sglang.srt import runtime_context
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.distributed import parallel_state
+    from sglang.srt.hf_transformers import get_config
     from sglang.srt.lora.lora_manager import LoRAManager
     from sglang.srt.lora.lora_registry import LoRARef
     from sglang.srt.server_args import ServerArgs
@@ -127,8 +167,9 @@ def sglang_reader(model_folder: Path, store: str) -> Reader:
         runtime_context.publish(settings, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0))
         parallel_state.init_distributed_environment(1, 0, store, 0, "gloo")
         parallel_state.initialize_model_parallel(backend="gloo")
-    config = AutoConfig.from_pretrained(model_folder)
-    model_class = getattr(import_module(f"sglang.srt.models.{config.model_type}"), config.architectures[0])
+    config = get_config(str(model_folder), trust_remote_code=False)
+    module = SGLANG_MODULES.get(config.model_type, config.model_type)
+    model_class = getattr(import_module(f"sglang.srt.models.{module}"), config.architectures[0])
 
     def read(path: Path) -> Updates:
         adapter = LoRARef(lora_name="adapter", lora_path=str(path), pinned=False)
@@ -145,6 +186,9 @@ def sglang_reader(model_folder: Path, store: str) -> Reader:
                 for leaf in ("gate_up", "down"):
                     a, b = (getattr(layer, f"{leaf}_lora_{factor}_weights")[slot] for factor in "ab")
                     updates[update_key(f"{name}.{leaf}_proj")] = sglang_update(a, b, None)
+            elif name.endswith("fused_qkv_a_proj_with_mqa"):
+                a, b = layer.A_buffer[slot], layer.B_buffer[slot]
+                updates[update_key(name)] = scale * sglang_update(a, b, [layer.first_output_dim])
             else:
                 suffix = "_qkv" if name.endswith("qkv_proj") else ""
                 a, b = (getattr(layer, f"{factor}_buffer{suffix}")[slot] for factor in "AB")

@@ -4,16 +4,17 @@ Two things must hold: an export gives every layer the update s * B @ A, and `ver
 The official wheels and the plain-Python packages that they import go into the cache folder, never into the environment.
 """
 
+import copy
 import json
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from lora_bridge import LoraSpec, inject
+from lora_bridge import LoraSpec, UserError, inject
 from lora_bridge.cli import main
-from lora_bridge.formats.consumers import consumer_for
+from lora_bridge.formats.consumers import CONSUMERS, consumer_for
 from lora_bridge.formats.export import consumer_tensors, export_adapter
 from lora_bridge.models.adapted import find_sites
 from tests.external.server_readers import MAX_RANK, read_adapters, update_key
@@ -37,6 +38,26 @@ MODELS = {
     "gpt_oss_square": ("gpt_oss", {"intermediate_size": 256}),
     "qwen3_moe_dense_layer": ("qwen3_moe", {"mlp_only_layers": [0]}),
 }
+# The servers read these settings, which published configs have and transformers does not need.
+SIGMOID_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 2048}
+LATENT = SIGMOID_ROUTING | {"head_dim": 64, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+LATENT |= {"kv_lora_rank": 512, "rope_parameters": YARN}
+DELTA_NET = {"full_attention_interval": 2, "norm_topk_prob": True}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4], "mrope_interleaved": True}
+QWEN3_5 = DELTA_NET | {"rope_parameters": MROPE | {"partial_rotary_factor": 1.0}}
+# Each of these gets an adapter on all that its record says the server takes, and a few partial ones.
+SPECIAL_MODELS = {
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), QWEN3_5),
+    "qwen3_next": DELTA_NET,
+    "qwen3_vl_moe": {"rope_parameters": MROPE, "norm_topk_prob": True},
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa"), LATENT),
+    "minimax_m2": SIGMOID_ROUTING | {"use_routing_bias": True, "rotary_dim": 32},
+    **{name: {"global_head_dim": 64} for name in ("gemma4", "gemma4_text")},
+    **{name: {} for name in ("glm4_moe", "gemma3", "gemma3_text", "nemotron_h", "llama4", "llama4_text", "mistral3")},
+}
+# Layers that a server fuses with others, each alone.
+PARTIAL_TARGETS = ["k_proj", "kv_a_proj_with_mqa", "in_proj_z", "experts.down_proj"]
 DENSE_SPECS = {
     "default": {},
     "rslora": {"rslora": True},
@@ -79,7 +100,30 @@ def servers_process(server):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_exports_act_as_trained_and_verify_knows_which_files_do(server, servers_process, model, tmp_path):
-    expected = write_adapters(server, *MODELS[model], tmp_path)
+    check_adapters(server, servers_process, write_adapters(server, *MODELS[model], tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("family", SPECIAL_MODELS)
+def test_all_that_a_record_promises_acts_as_trained(server, servers_process, family, tmp_path):
+    base = tiny_model(family, **SIZES | SPECIAL_MODELS[family])
+    base.save_pretrained(tmp_path)
+    projections = find_sites(base).projections
+    consumer = consumer_for(server)
+    served = [p.name for p in projections if not (p.needs_naming or consumer.unsupported_reason(p, base.config))]
+    if not served:
+        pytest.skip(f"The record refuses all of {family}.")
+    partial = [name for name in served if name.endswith(tuple(f".{target}" for target in PARTIAL_TARGETS))]
+    expected = {}
+    for name, targets in (("whole", served), ("partial", partial or served[:1])):
+        weights = randomise_b(inject(copy.deepcopy(base), LoraSpec(rank=5, alpha=3, targets=targets)))
+        for format in CONSUMERS:
+            with nullcontext() if format == server else suppress(UserError):
+                export_adapter(weights, tmp_path / name / format, format, config=base.config)
+        expected |= dict.fromkeys(sorted((tmp_path / name).iterdir()), our_updates(weights, projections))
+    check_adapters(server, servers_process, expected, tmp_path)
+
+
+def check_adapters(server, servers_process, expected, tmp_path):
     (results,) = servers_process.run(read_adapters, server, tmp_path, list(expected))
     for (path, updates), result in zip(expected.items(), results, strict=True):
         outcome = result if isinstance(result, str) else difference(result, updates)
@@ -124,11 +168,16 @@ def write_at_a_forced_rank(weights, server, config, shared_outer, folder):
 def our_updates(weights, projections):
     """Computes the updates in transformers' row order, which both servers' fused base weights keep."""
     parts = {}
+    names = {p.name for p in projections}
     for p in projections:
+        if p.spans_vocabulary or p.role == "towers":
+            continue
         update = torch.zeros(*[p.num_experts] * bool(p.num_experts), p.out_features, p.in_features)
         if factors := weights.get(p.name):
             update += factors.plan.scale * factors.b @ factors.a
         parts.setdefault(update_key(p.name), []).append(update)
+        if p.leaf == "k_proj" and p.name.replace("k_proj", "v_proj") not in names:  # The keys are also the values.
+            parts[update_key(p.name)].append(update)
     return {key: torch.cat(updates, -2) for key, updates in parts.items()}
 
 

@@ -13,7 +13,7 @@ import lora_bridge
 from lora_bridge import families
 from lora_bridge.families import Family, all_families, family_named, family_of, family_of_megatron
 from lora_bridge.planning.known_models import known_config
-from tests.tiny_models import FAMILIES, tiny_model
+from tests.tiny_models import EVERY_FAMILY, tiny_model
 
 PACKAGE = Path(lora_bridge.__file__).parent
 GENERIC = Family(model_type="")
@@ -123,7 +123,7 @@ def test_a_megatron_config_needs_every_marker_of_a_family():
 @pytest.mark.parametrize("family", all_families().values(), ids=all_families())
 def test_a_record_that_promises_support_is_in_the_test_table(family):
     promises = family.vllm.moe_blocks or family.sglang.moe_blocks or family.trains_on_megatron or family.known_models
-    assert family.model_type in FAMILIES or not promises
+    assert family.model_type in EVERY_FAMILY or not promises
     for name in family.known_models:
         assert family_of(known_config(name)) is family
 

@@ -28,6 +28,7 @@ from lora_bridge.models.huggingface.experts import (
 )
 from lora_bridge.models.huggingface.language_model import auto_class
 from lora_bridge.models.huggingface.norms import use_fused_norms
+from lora_bridge.models.huggingface.scaled_inputs import group_scaled_experts
 
 
 def load_config(source: ModelSource) -> PretrainedConfig:
@@ -95,6 +96,7 @@ def _load_streamed(config: PretrainedConfig, source: ModelSource, device: torch.
 
 def prepare_model(model: PreTrainedModel) -> None:
     """Switches to our experts and norms, and to the dtype that this device multiplies well."""
+    group_scaled_experts(model)
     stacks: set[object] = set()
     for module in list(model.modules()):
         if has_experts_interface(module) and experts_unsupported_reason(module) is None:

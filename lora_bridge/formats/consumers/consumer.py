@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from lora_bridge.adapters.weights import AdapterWeights
-from lora_bridge.families import Family
+from lora_bridge.families import Family, family_of
 from lora_bridge.formats.files import StoredAdapter
 from lora_bridge.formats.fused import FusedPacking
 from lora_bridge.formats.keys import StoredFactor
@@ -36,7 +36,11 @@ class InspectedFile:
     factors: list[StoredFactor]
     modules: set[str]
     packing: FusedPacking
-    family: Family
+    config: PreTrainedConfig
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.config)
 
 
 class Consumer(ABC):
@@ -46,6 +50,8 @@ class Consumer(ABC):
     name: str
     # Whether it can take a factor that all experts share as one matrix, in place of a copy for each expert.
     takes_shared_outer = False
+    # Whether it takes Gated DeltaNet's `in_proj_qkv` as three layers.
+    splits_delta_net_input = False
 
     @abstractmethod
     def convert(self, weights: AdapterWeights, config: PreTrainedConfig, options: ExportOptions) -> StoredAdapter:

@@ -19,6 +19,8 @@ from lora_bridge.formats.reshaping import common_rank_and_alpha, resized
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
+_MULTIMODAL_PART = "language_model."
+
 
 class Peft(Consumer):
     format = "peft"
@@ -42,7 +44,9 @@ class Peft(Consumer):
         arguments = repr(adapter_config["base_model_name_or_path"] or "BASE_MODEL")
         if revision := adapter_config.get("revision"):
             arguments += f", revision={revision!r}"
-        code = f"peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({arguments}), {folder!r})"
+        is_multimodal = any(_MULTIMODAL_PART in name for name in weights)
+        auto_class = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
+        code = f"peft.PeftModel.from_pretrained({auto_class}.from_pretrained({arguments}), {folder!r})"
         if has_template:
             code += f"\ntokenizer.chat_template = Path({os.path.join(folder, TEMPLATE_FILE)!r}).read_text('utf-8')"
         return code
@@ -52,9 +56,11 @@ class Peft(Consumer):
         projection = stored.location.projection
         if not stored.key.startswith(KEY_PREFIX):
             return f"PEFT ignores keys that do not start with {KEY_PREFIX!r}"
+        if (_MULTIMODAL_PART in stored.module) != (_MULTIMODAL_PART in projection.name):
+            return "this name is from another class of the model, with or without its towers, and PEFT ignores it"
         if stored.storage == "stacked":
             return "PEFT ignores experts that are stacked along a third axis"
-        if stored.storage == "fused" and file.packing != FusedPacking():
+        if stored.storage == "fused" and file.packing != FusedPacking.of_peft(file.family):
             return "these experts are packed in another way than PEFT reads from 0.19.1 on"
         if stored.storage == "fused" or stored.module == projection.name:
             is_renamed_router = projection.leaf == "gate" and targets_module(config, stored.module)

@@ -7,15 +7,17 @@ import shlex
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from lora_bridge.adapters.weights import AdapterWeights, Factors
 from lora_bridge.errors import UserError
-from lora_bridge.families import Family, all_families, family_of
+from lora_bridge.families import Family, family_of
 from lora_bridge.families.family import ServerSupport
 from lora_bridge.formats.consumers.consumer import Consumer, ExportOptions
+from lora_bridge.formats.delta_net import JOINED_INPUT
 from lora_bridge.formats.files import TEMPLATE_FILE, StoredAdapter
 from lora_bridge.formats.names import parent_of
 from lora_bridge.formats.peft import base_config
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 QKV = ("q_proj", "k_proj", "v_proj")
 GATE_UP = ("gate_proj", "up_proj")
+LATENT_INPUTS = ("q_a_proj", "kv_a_proj_with_mqa")
+DELTA_NET_INPUTS = (JOINED_INPUT, "in_proj_z")
 
 
 class Server(Consumer):
@@ -45,18 +49,22 @@ class Server(Consumer):
         """Returns this server's part of a family's record."""
 
     @abstractmethod
-    def tensors(self, weights: AdapterWeights, family: Family, options: ExportOptions) -> dict[str, Tensor]:
+    def tensors(self, weights: AdapterWeights, config: PreTrainedConfig, options: ExportOptions) -> dict[str, Tensor]:
         """Returns the factors under this server's keys. They already have their final ranks and scale."""
 
     def unsupported_reason(self, projection: Projection, config: PreTrainedConfig) -> str | None:
         if projection.spans_vocabulary:
             return "its adapters of the embeddings and the head are unchecked"
+        if projection.role == "towers":
+            return "its adapters of vision and audio towers are unchecked"
         family = family_of(config)
         support = self.support(family)
+        for pattern, reason in support.refused.items():
+            if fnmatchcase(projection.name, pattern):
+                return reason
         # Each server names the parts of an MoE block model by model, and may ignore keys with other names.
         if projection.in_moe_block and not support.moe_blocks:
-            checked = ", ".join(name for name, other in all_families().items() if self.support(other).moe_blocks)
-            return f"its names for a {family.model_type} MoE block are unchecked (checked: {checked})"
+            return f"its names for a {family.model_type} MoE block are unchecked"
         return support.mlp_unsupported_reason(projection.leaf, config) if projection.role == "mlp" else None
 
     @abstractmethod
@@ -85,6 +93,10 @@ class Server(Consumer):
         """Returns the shell command that serves `base`, whose config is `config`, with these further arguments."""
         return shlex.join([*self.command, base, *(["--revision", revision] if revision else []), *arguments])
 
+    def target_name(self, leaf: str) -> str:
+        """Returns the entry of `target_modules` that makes the server adapt the projections with this last name."""
+        return leaf
+
     def rank_limit(self, rank: int) -> int:
         """Returns the value of --max-lora-rank with which the server takes adapters of `rank`."""
         return rank
@@ -104,14 +116,14 @@ class Server(Consumer):
         }
 
         adapter_config = base_config(rank, alpha, options.base_model)
-        adapter_config["target_modules"] = sorted({factors.projection.leaf for factors in served.values()})
+        adapter_config["target_modules"] = sorted({self.target_name(f.projection.leaf) for f in served.values()})
         if expert_rank != rank:
             # Alpha over rank stays the same, so a release that does not read the patterns still gets the right scale.
             adapter_config["rank_pattern"] = {r"experts\..*": expert_rank}
             adapter_config["alpha_pattern"] = {r"experts\..*": alpha_for(alpha / rank, expert_rank)}
         plans = {name: asdict(served[name].plan) for name in weights}
         metadata = {"format": self.format, "plans": plans, "fillers": list(fillers)}
-        return StoredAdapter(self.tensors(served, family_of(config), options), adapter_config, metadata)
+        return StoredAdapter(self.tensors(served, config, options), adapter_config, metadata)
 
     def _refuse_unsupported(self, weights: AdapterWeights, config: PreTrainedConfig) -> None:
         for name, factors in weights.items():
@@ -132,6 +144,12 @@ class Server(Consumer):
         return fillers
 
 
+def delta_net_key_features(config: PreTrainedConfig) -> int:
+    """Returns the width of Gated DeltaNet's keys over all heads, which is also that of its queries."""
+    config = config.get_text_config()
+    return config.linear_num_key_heads * config.linear_key_head_dim
+
+
 def _zero_factors(projection: Projection, like: Tensor) -> Factors:
     experts = (1,) if projection.num_experts else ()
     a = like.new_zeros(*experts, 1, projection.in_features)
@@ -142,16 +160,27 @@ def _zero_factors(projection: Projection, like: Tensor) -> Factors:
 def _fused_with(projection: Projection, config: PreTrainedConfig) -> list[Projection]:
     """Returns the projections that a server keeps in one layer with `projection`, with their sizes worked out."""
     inputs, outputs = projection.in_features, projection.out_features
+    family, config = family_of(config), config.get_text_config()
     if projection.num_experts:
+        up, parts = ("gate_up_proj", 2) if family.has_gated_mlps else ("up_proj", 1)
         is_down = projection.leaf == "down_proj"
-        sizes = {"gate_up_proj": (outputs, 2 * inputs)} if is_down else {"down_proj": (outputs // 2, inputs)}
+        sizes = {up: (outputs, parts * inputs)} if is_down else {"down_proj": (outputs // parts, inputs)}
+    elif projection.leaf in LATENT_INPUTS:
+        widths = (config.q_lora_rank, config.kv_lora_rank + config.qk_rope_head_dim)
+        sizes = {leaf: (inputs, width) for leaf, width in zip(LATENT_INPUTS, widths, strict=True) if width}
+    elif projection.leaf in DELTA_NET_INPUTS:
+        values = config.linear_num_value_heads * config.linear_value_head_dim
+        widths = (2 * delta_net_key_features(config) + values, values)
+        sizes = {leaf: (inputs, width) for leaf, width in zip(DELTA_NET_INPUTS, widths, strict=True)}
     elif projection.leaf in QKV:
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        heads = (config.num_attention_heads, kv_heads, kv_heads)
+        heads = (config.num_attention_heads * (2 if family.has_attention_gate else 1), kv_heads, kv_heads)
         sizes = {leaf: (inputs, count * head_size) for leaf, count in zip(QKV, heads, strict=True)}
     else:
-        sizes = dict.fromkeys(GATE_UP, (inputs, outputs)) if projection.leaf in GATE_UP else {}
+        sizes = (
+            dict.fromkeys(GATE_UP, (inputs, outputs)) if projection.leaf in GATE_UP and family.has_gated_mlps else {}
+        )
     parent = parent_of(projection.name)
     return [
         replace(projection, name=f"{parent}.{leaf}", in_features=in_features, out_features=out_features)

@@ -13,10 +13,18 @@ from torch import Tensor
 
 from lora_bridge.adapters.weights import AdapterWeights, Factors
 from lora_bridge.errors import UserError
-from lora_bridge.families import Family
+from lora_bridge.families import Family, family_of
 from lora_bridge.families.family import ServerSupport
 from lora_bridge.formats.consumers.consumer import ExportOptions, InspectedFile
-from lora_bridge.formats.consumers.server import GATE_UP, QKV, Server
+from lora_bridge.formats.consumers.server import (
+    DELTA_NET_INPUTS,
+    GATE_UP,
+    LATENT_INPUTS,
+    QKV,
+    Server,
+    delta_net_key_features,
+)
+from lora_bridge.formats.delta_net import JOINED_INPUT, split_input
 from lora_bridge.formats.keys import StoredFactor
 from lora_bridge.formats.peft import factor_pair
 from lora_bridge.formats.peft_config import pattern_name, plan_named
@@ -27,8 +35,11 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 _SUPPORTED_LEAVES = (*QKV, *GATE_UP, "qkv_proj", "o_proj", "gate_up_proj", "down_proj")
+_DELTA_NET_LAYER = "in_proj_qkvz"
 # The layer into which SGLang fuses each projection.
 _FUSED_LAYERS = dict.fromkeys(QKV, "qkv_proj") | dict.fromkeys(GATE_UP, "gate_up_proj")
+_FUSED_LAYERS |= dict.fromkeys(LATENT_INPUTS, "fused_qkv_a_proj_with_mqa")
+_FUSED_LAYERS |= dict.fromkeys(DELTA_NET_INPUTS, _DELTA_NET_LAYER)
 # For each projection, those without which SGLang fails on it or skips it.
 _NEEDED_BESIDE = {
     "q_proj": ("v_proj",),
@@ -36,6 +47,7 @@ _NEEDED_BESIDE = {
     "v_proj": ("q_proj",),
     "up_proj": ("gate_proj",),
     "w3": ("w1",),
+    **{leaf: (other,) for pair in (LATENT_INPUTS, DELTA_NET_INPUTS) for leaf, other in (pair, pair[::-1])},
 }
 # The copies of MXFP4 checkpoints that SGLang's makers publish.
 _BF16_COPIES = {"openai/gpt-oss-20b": "lmsys/gpt-oss-20b-bf16", "openai/gpt-oss-120b": "lmsys/gpt-oss-120b-bf16"}
@@ -46,6 +58,7 @@ class Sglang(Server):
     name = "SGLang"
     command = ("python", "-m", "sglang.launch_server", "--model-path")
     takes_shared_outer = True
+    splits_delta_net_input = True
     takes_lower_expert_rank = False
     needs_whole_dense_layers = True
 
@@ -56,15 +69,26 @@ class Sglang(Server):
         if projection.role == "router":
             return "it does not adapt routers"
         reason = super().unsupported_reason(projection, config)
-        if reason is None and projection.leaf not in _SUPPORTED_LEAVES:
-            return f"only these layers are known to load there: {', '.join(_SUPPORTED_LEAVES)}"
+        supported = (*_SUPPORTED_LEAVES, *family_of(config).sglang.more_layers)
+        if reason is None and projection.leaf not in supported:
+            return f"only these layers are known to load there: {', '.join(supported)}"
+        is_latent = getattr(config.get_text_config(), "kv_lora_rank", None)
+        if is_latent and projection.leaf in ("q_proj", LATENT_INPUTS[1]) and not config.get_text_config().q_lora_rank:
+            return "it adapts the inputs of latent attention only in models that have a q_lora_rank"
         return reason
 
-    def tensors(self, weights: AdapterWeights, family: Family, options: ExportOptions) -> dict[str, Tensor]:
+    def target_name(self, leaf: str) -> str:
+        return _DELTA_NET_LAYER if leaf in DELTA_NET_INPUTS else leaf
+
+    def tensors(self, weights: AdapterWeights, config: PreTrainedConfig, options: ExportOptions) -> dict[str, Tensor]:
+        family = family_of(config)
         tensors: dict[str, Tensor] = {}
         for name, factors in weights.items():
             if factors.projection.num_experts:
                 tensors |= factor_pair(name, *_expert_stacks(factors, family, shared_outer=options.shared_outer))
+            elif factors.projection.leaf == JOINED_INPUT:
+                for module, a, b in split_input(factors, delta_net_key_features(config)):
+                    tensors |= factor_pair(module, a, b)
             else:
                 tensors |= factor_pair(name, factors.a, factors.b)
         return tensors
@@ -77,6 +101,7 @@ class Sglang(Server):
     def command_line(
         self, base: str, revision: str | None, config: PreTrainedConfig, arguments: list[str], *, adapts_experts: bool
     ) -> str:
+        arguments = [*arguments, *family_of(config).sglang.arguments]
         quantisation = (getattr(config, "quantization_config", None) or {}).get("quant_method")
         if not (adapts_experts and quantisation == "mxfp4"):
             return super().command_line(base, revision, config, arguments, adapts_experts=adapts_experts)
@@ -121,7 +146,8 @@ def _target_problem(stored: StoredFactor, config: Mapping[str, Any]) -> str | No
     if targets is None or isinstance(targets, str):
         return "SGLang takes target_modules only as a list or 'all-linear'"
     needed = {"gate_up_proj", "down_proj"} if stored.location.projection.num_experts else {_fused_layer(stored.module)}
-    if not needed <= {_fused_layer(target) for target in targets}:
+    # SGLang does not know that DeltaNet's inputs are parts of a fused layer.
+    if not needed <= {_fused_layer(target) for target in targets if target not in DELTA_NET_INPUTS}:
         return f"SGLang ignores this unless target_modules names {' and '.join(sorted(needed))}"
     return None
 

@@ -3,22 +3,29 @@
 `make test-consumers` checks these rules against vLLM's own loader.
 """
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from lora_bridge.adapters.weights import AdapterWeights
-from lora_bridge.families import Family
+from lora_bridge.families import Family, family_of
 from lora_bridge.families.family import ServerSupport
 from lora_bridge.formats.consumers.consumer import ExportOptions, InspectedFile
 from lora_bridge.formats.consumers.server import Server
 from lora_bridge.formats.fused import FusedPacking
 from lora_bridge.formats.keys import StoredFactor
-from lora_bridge.formats.names import parent_of, per_expert_name
+from lora_bridge.formats.names import parent_of, per_expert_name, with_language_prefix
 from lora_bridge.formats.peft import factor_pair, peft_tensors
 from lora_bridge.formats.reshaping import split_per_expert
+from lora_bridge.spec import Projection
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 # The values that --max-lora-rank accepts.
 _RANK_CHOICES = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -35,7 +42,10 @@ class Vllm(Server):
     def support(self, family: Family) -> ServerSupport:
         return family.vllm
 
-    def tensors(self, weights: AdapterWeights, family: Family, options: ExportOptions) -> dict[str, Tensor]:
+    def tensors(self, weights: AdapterWeights, config: PreTrainedConfig, options: ExportOptions) -> dict[str, Tensor]:
+        family = _served_family(config)
+        renamed = (replace(f, projection=_spellings(f.projection, config)[0]) for f in weights.values())
+        weights = {factors.projection.name: factors for factors in renamed}
         if family.per_expert_names is None:
             return peft_tensors(weights)
         tensors: dict[str, Tensor] = {}
@@ -60,21 +70,26 @@ class Vllm(Server):
         config = file.adapter.config
         if not {"r", "lora_alpha", "target_modules"} <= config.keys() or config["r"] > self.max_rank:
             return f"vLLM needs lora_alpha, target_modules and an r of at most {self.max_rank} in the config"
-        name = per_expert_name(stored.location.projection, file.family)
+        family = _served_family(file.config)
+        spellings = [per_expert_name(each, family) for each in _spellings(stored.location.projection, file.config)]
+        matching = [name for name in spellings if stored.module.startswith(name.partition("layers.")[0])]
+        name = (matching or spellings)[0]
         if stored.storage == "dense":
             return None if stored.module == name else "vLLM has another name for this layer"
         block = parent_of(name)
-        names = file.family.per_expert_names
+        names = family.per_expert_names
         if names is None:
             if stored.storage != "fused":
                 return "vLLM reads this model's experts only as PEFT's fused pairs"
             if file.packing != FusedPacking():
                 return "these experts are packed in another way than vLLM reads"
             needed = {block, f"{block}.base_layer"}
+            if stored.module not in needed:
+                return "vLLM has another name for these experts"
         else:
             if stored.storage != "per_expert":
                 return "by default vLLM reads this model's experts only as separate matrices"
-            leaves = (names.gate, names.up, names.down)
+            leaves = (names.gate, names.up, names.down) if family.has_gated_mlps else (names.up, names.down)
             needed = {f"{block}.{stored.location.expert}.{leaf}" for leaf in leaves}
             if stored.module not in needed:
                 return f"vLLM's names for these experts end in {names.block}.experts.N.{'|'.join(leaves)}"
@@ -87,3 +102,18 @@ class Vllm(Server):
         warning = file.family.vllm.router_warning
         if warning and any(stored.location.projection.role == "router" for stored in file.factors):
             yield warning
+
+
+def _served_family(config: PreTrainedConfig) -> Family:
+    """Returns the family's record, with no names for single experts if vLLM's class for this model has none."""
+    family = family_of(config)
+    is_fused = family.vllm.fuses_multimodal_experts and family.is_multimodal(config)
+    return replace(family, per_expert_names=None) if is_fused else family
+
+
+def _spellings(projection: Projection, config: PreTrainedConfig) -> list[Projection]:
+    """Returns `projection` under each name that vLLM knows it by in this checkpoint, its own first if it is one."""
+    family = family_of(config)
+    prefixes = family.vllm.multimodal_prefixes if family.is_multimodal(config) else family.vllm.prefixes
+    names = [with_language_prefix(projection.name, prefix) for prefix in prefixes]
+    return [replace(projection, name=name) for name in sorted(names, key=lambda name: name != projection.name)]

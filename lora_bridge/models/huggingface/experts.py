@@ -43,7 +43,7 @@ def use_grouped_experts(experts: Any) -> None:
 
     if hasattr(experts, "adapter"):
         return
-    ExpertsInterface.register(_IMPLEMENTATION, _forward)
+    ExpertsInterface.register(_IMPLEMENTATION, grouped_forward)
     experts.adapter = nn.ModuleDict()
     # A config of its own: `generate` and `set_experts_implementation` switch the model's, and would drop adapters.
     experts.config = copy.copy(experts.config)
@@ -55,10 +55,10 @@ def attach_to_experts(experts: Any, key: str, adapter: Adapter) -> None:
     experts.adapter[key] = adapter
 
 
-def _forward(experts: Any, hidden_NH: Tensor, chosen_NK: Tensor, gates_NK: Tensor) -> Tensor:
+def grouped_forward(experts: Any, hidden_NH: Tensor, chosen_NK: Tensor, gates_NK: Tensor) -> Tensor:
     # torch.compile cannot trace a grouped GEMM in every dtype, and would compile anew for each routing.
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(_forward)(experts, hidden_NH, chosen_NK, gates_NK)
+        return torch.compiler.disable(grouped_forward)(experts, hidden_NH, chosen_NK, gates_NK)
     (up_key, up_EOI), (_, down_EOI) = expert_weights(experts).items()
     dispatch = Dispatch.of(chosen_NK, gates_NK, up_EOI.shape[0], hidden_NH.dtype)
     groups = dispatch.groups

@@ -17,7 +17,9 @@ from lora_bridge.models.huggingface.experts import (
     experts_unsupported_reason,
     has_experts_interface,
 )
+from lora_bridge.models.huggingface.roles import LayerRoles
 from lora_bridge.models.huggingface.router import attach_to_router
+from lora_bridge.models.huggingface.scaled_inputs import give_experts_interface, scales_expert_inputs
 from lora_bridge.models.huggingface.vocabulary import (
     attach_to_embeddings,
     embeddings_unsupported_reason,
@@ -38,12 +40,13 @@ def find_sites(model: nn.Module) -> ModelSites:
     family = family_of(next((module.config for module in model.modules() if hasattr(module, "config")), None))
     roles = vocabulary_roles(model)
     modules = plain_modules(model)
+    layer_roles = LayerRoles(modules, family)
     sites: list[Site] = []
     for name, module in modules.items():
         if module in roles:
             sites += _vocabulary_sites(name, module, roles[module], family)
         else:
-            sites += _sites_of(name, module, family)
+            sites += _sites_of(name, modules, layer_roles, family)
 
     kernel_blocks = tuple(f"{name}." for name, module in modules.items() if _runs_hub_kernel(module))
     reason = "a Hub kernel replaces its block and would skip the adapter. Load the model with use_kernels=False."
@@ -63,28 +66,38 @@ def _runs_hub_kernel(module: Any) -> bool:
     return getattr(forward, "__func__", forward) is not type(module).forward
 
 
-def _sites_of(name: str, module: nn.Module, family: Family) -> Iterator[Site]:
+def _sites_of(name: str, modules: dict[str, nn.Module], roles: LayerRoles, family: Family) -> Iterator[Site]:
     """Yields the sites of one module, not of its children: each stack of experts, or a linear layer or a router."""
-    leaf = name.rpartition(".")[2]
+    parent, _, leaf = name.rpartition(".")
+    module: Any = modules[name]
+    block: Any = modules[parent]
     weight = getattr(module, "weight", None)
-    new_projection = partial(Projection, model_type=family.model_type)
+    role = roles.role(name)
+    new_projection = partial(Projection, model_type=family.model_type, needs_naming=roles.needs_naming(name))
+
+    def stack(key: str, weight_EOI: Tensor | PackedStack, top_k: int) -> Projection:
+        num_experts, outputs, inputs = weight_EOI.shape
+        return new_projection(f"{name}.{key}", "experts", inputs, outputs, num_experts, top_k, is_module=False)
+
     if has_experts_interface(module):
-        top_k = family.top_k(module.config)
         for key, weight_EOI in expert_weights(module).items():
-            num_experts, out_features, in_features = weight_EOI.shape
-            projection = new_projection(
-                f"{name}.{key}", "experts", in_features, out_features, num_experts, top_k, is_module=False
-            )
+            projection = stack(key, weight_EOI, family.top_k(module.config))
             attach = partial(attach_to_experts, module, key)
             yield _site(projection, weight_EOI, attach, experts_unsupported_reason(module))
+    elif leaf == "experts" and scales_expert_inputs(block, family):
+        for key, weight_EIO in module.named_parameters(recurse=False):
+            attach = partial(_attach_to_scaled_inputs, block, key)
+            yield _site(stack(key, weight_EIO.mT, block.top_k), weight_EIO, attach, experts_unsupported_reason(module))
     elif isinstance(module, nn.Linear):
-        role = "router" if leaf in family.router_names else _role(name)
         projection = new_projection(name, role, module.in_features, module.out_features)
         # A router that subclasses Linear returns the chosen experts, so a hook on its output would not see the logits.
-        is_plain = role != "router" or type(module) is nn.Linear
+        is_plain = leaf not in family.router_names or type(module) is nn.Linear
         yield _site(projection, module.weight, partial(_attach_to_linear if is_plain else attach_to_router, module))
+    elif type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # GPT-2's linear layer
+        projection = new_projection(name, role, *module.weight.shape, is_transposed=True)
+        yield _site(projection, module.weight, partial(_attach_to_linear, module))
     elif leaf in family.router_names and isinstance(weight, Tensor) and weight.dim() == 2:
-        projection = new_projection(name, "router", weight.shape[1], weight.shape[0], is_module=False)
+        projection = new_projection(name, role, weight.shape[1], weight.shape[0], is_module=False)
         yield _site(projection, weight, partial(attach_to_router, module))
     elif leaf == "experts" and (weight := next(module.parameters(recurse=False), None)) is not None:
         # Listed all the same, so that 'all-linear' fails here and does not quietly leave the experts out.
@@ -125,11 +138,9 @@ def _site(
     )
 
 
-def _role(name: str) -> Role:
-    parents = name.split(".")[:-1]
-    if "experts" in parents:
-        return "experts"
-    return "attention" if any("attn" in parent or "attention" in parent for parent in parents) else "mlp"
+def _attach_to_scaled_inputs(block: Any, key: str, adapter: Adapter) -> None:
+    give_experts_interface(block)
+    attach_to_experts(block.experts, key, adapter)
 
 
 def _attach_to_linear(linear: nn.Module, adapter: Adapter) -> None:
@@ -138,7 +149,7 @@ def _attach_to_linear(linear: nn.Module, adapter: Adapter) -> None:
 
 
 def _add_adapter(linear: Any, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
-    return linear.adapter(args[0] if args else kwargs["input"], output)
+    return linear.adapter(args[0] if args else next(iter(kwargs.values())), output)
 
 
 def _keep_recompute_connected(model: Any) -> None:

@@ -16,6 +16,7 @@ from lora_bridge.models.huggingface.experts import (
     has_experts_interface,
     use_grouped_experts,
 )
+from lora_bridge.models.huggingface.scaled_inputs import group_scaled_experts
 from lora_bridge.ops.frozen import PackedStack
 from lora_bridge.quant.methods import part_rows
 
@@ -52,6 +53,7 @@ class StackSlot:
 
 def stack_slots(model: nn.Module) -> dict[str, StackSlot]:
     """Returns every stack that our experts implementation can run, by its parameter's name."""
+    group_scaled_experts(model)
     return {
         f"{name}.{leaf}": StackSlot(module, leaf)
         for name, module in model.named_modules()
