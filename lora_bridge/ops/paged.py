@@ -9,7 +9,7 @@ K keys; U = N / M.
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ from lora_bridge.ops.registry import FastPath
 
 # The plain version copies the keys that it reads. It takes this many values at a time, which stay in a CPU's cache.
 _GATHERED_ELEMENTS = {"cpu": 2**19, "other": 2**26}
+# The kernel holds whole heads in shared memory. Latent attention's one head is too large for that.
+_LARGEST_HEAD = 512
 
 
 class LayerCache(NamedTuple):
@@ -51,6 +53,13 @@ class PageTable:
     @cached_property
     def last_slots_B(self) -> Tensor:
         return self._slots(slice(None), self.end_B[:, None] - 1)[:, 0]
+
+    @cached_property
+    def since_chunk_start(self) -> "PageTable":
+        """The same table for chunked attention, in which a sequence seems to start anew every `window` tokens."""
+        assert self.window is not None
+        last_B = self.end_B - 1
+        return replace(self, first_B=last_B - (last_B - self.first_B) % self.window)
 
     def chunks(self, max_keys: int, num_key_heads: int) -> list[tuple[slice, Tensor, Tensor]]:
         """Cuts the batch into chunks of about `max_keys` keys, so that short sequences are not padded to long ones.
@@ -94,7 +103,7 @@ def attend(query_BND: Tensor, cache: LayerCache, pages: PageTable, scale: float,
     """Computes each query's attention over its sequence's keys, as [B, N, V]. A sink is a logit with no value."""
     _, num_key_heads, value_size = cache.value_SMV.shape
     sizes = (query_BND.shape[1], num_key_heads, query_BND.shape[2], value_size)
-    if not PAGED_ATTENTION.works(query_BND.device, query_BND.dtype, *sizes):
+    if max(sizes[2:]) > _LARGEST_HEAD or not PAGED_ATTENTION.works(query_BND.device, query_BND.dtype, *sizes):
         return plain_attend(query_BND, cache, pages, scale, sinks_N)
     from lora_bridge.ops.kernels import attention
 

@@ -3,21 +3,29 @@
 Layers with the same window share a pool, in which a page number means that page of each of them. Pages are counted by
 reference, so the completions of a group share their prompt's. A prompt is placed so that it ends where a page does:
 no completion ever writes to a shared page, and nothing is copied.
+
+A recurrent layer has one state for each sequence, which every token rewrites. So each sequence has a slot of its own in
+those layers, and gets a copy of its prompt's state.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from lora_bridge.models.huggingface.attention import AttentionLayer
+from lora_bridge.models.huggingface.recurrence import LayerStates
 from lora_bridge.ops.paged import LayerCache
 
 PAGE_SIZE = 16
 # No sequence gets this page. The rows that only pad a batch write to it.
 SCRATCH_PAGE = 0
+# The same, among the slots of recurrent state.
+SCRATCH_STATE = 0
 
 # A pool is named by its layers' window. None is full attention.
 Window = int | None
@@ -25,16 +33,42 @@ Window = int | None
 
 @dataclass(frozen=True)
 class CachedLayer:
-    """Describes what one attention layer caches for a token: a key and a value, each [heads, size]."""
+    """Describes what one attention layer caches for a token: a key and a value, each [heads, size].
+
+    A layer that reuses the keys and values of an earlier one names it in `shares_with`, and takes no memory.
+    """
 
     attention: AttentionLayer
     key_shape: torch.Size
     value_shape: torch.Size
     dtype: torch.dtype
+    shares_with: int | None = None
 
     @property
     def page_bytes(self) -> int:
+        if self.shares_with is not None:
+            return 0
         return PAGE_SIZE * (self.key_shape.numel() + self.value_shape.numel()) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class RecurrentLayer:
+    """Describes what one recurrent layer caches for a sequence: its convolution's last inputs, and its fp32 state."""
+
+    index: int
+    inputs_shape: tuple[int, ...]
+    state_shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def slot_bytes(self) -> int:
+        return math.prod(self.inputs_shape) * self.dtype.itemsize + math.prod(self.state_shape) * 4
+
+    def allocate(self, num_slots: int, device: torch.device) -> LayerStates:
+        return LayerStates(
+            torch.zeros(num_slots, *self.inputs_shape, dtype=self.dtype, device=device),
+            torch.zeros(num_slots, *self.state_shape, dtype=torch.float32, device=device),
+        )
 
 
 @dataclass(eq=False)
@@ -42,13 +76,14 @@ class Allocation:
     """Holds one sequence's page tables, one for each pool. Its cached tokens are numbered `first` to `end`.
 
     The numbering is that of ops/paged.py. `held` is the range of each table's entries whose pages it still has. Earlier
-    pages have left the sliding window.
+    pages have left the sliding window. `state` is its slot in the recurrent layers.
     """
 
     first: int
     end: int
     tables: dict[Window, NDArray[np.int32]]
     held: dict[Window, range]
+    state: int = SCRATCH_STATE
 
     def pages(self, window: Window) -> NDArray[np.int32]:
         return self.tables[window][self.held[window].start : self.held[window].stop]
@@ -79,21 +114,37 @@ class _Pool:
 class PagedCache:
     """Holds the KV cache, for sequences of up to `longest` tokens.
 
-    Layers with the same sliding window, or with none, share a pool of `num_pages[window]` pages.
+    Layers with the same sliding window, or with none, share a pool of `num_pages[window]` pages. The `recurrent`
+    layers hold the states of `num_states` sequences.
     """
 
     def __init__(
-        self, layers: Sequence[CachedLayer], num_pages: Mapping[Window, int], longest: int, device: torch.device
+        self,
+        layers: Sequence[CachedLayer],
+        num_pages: Mapping[Window, int],
+        longest: int,
+        device: torch.device,
+        recurrent: Sequence[RecurrentLayer] = (),
+        num_states: int = 0,
     ) -> None:
         self.longest = longest
         self.table_width = _pages_for(longest) + 1
         self.pools = {window: _Pool(count) for window, count in num_pages.items()}
+        self.states = {layer.index: layer.allocate(num_states + 1, device) for layer in recurrent}
+        self._free_states = list(range(num_states, SCRATCH_STATE, -1))
         self.layers: dict[int, LayerCache] = {}
         for layer in layers:
+            if layer.shares_with is not None:
+                self.layers[layer.attention.index] = self.layers[layer.shares_with]
+                continue
             num_slots = (num_pages[layer.attention.window] + 1) * PAGE_SIZE
             shapes = (layer.key_shape, layer.value_shape)
             tensors = (torch.empty(num_slots, *shape, dtype=layer.dtype, device=device) for shape in shapes)
             self.layers[layer.attention.index] = LayerCache(*tensors)
+
+    def num_with_state(self, num_sequences: int) -> int:
+        """Returns how many of these sequences could have a recurrent state now. If the model has none, that is all."""
+        return min(num_sequences, len(self._free_states)) if self.states else num_sequences
 
     def has_room(self, num_tokens: int, num_sequences: int, num_steps: int) -> bool:
         """Whether a context fits, with the next `num_steps` tokens of the sequences that will continue it."""
@@ -110,9 +161,10 @@ class PagedCache:
             pages = pool.take(len(held[window]))
             tables[window][held[window].start : held[window].stop] = pages
             pool.share(pages * (num_sequences - 1))
+        states = [self._free_states.pop() if self.states else SCRATCH_STATE for _ in range(num_sequences)]
         return [
-            Allocation(end - num_tokens, end, {window: table.copy() for window, table in tables.items()}, dict(held))
-            for _ in range(num_sequences)
+            Allocation(end - num_tokens, end, {key: table.copy() for key, table in tables.items()}, dict(held), state)
+            for state in states
         ]
 
     def reserve(self, allocation: Allocation, num_steps: int) -> bool:
@@ -137,16 +189,22 @@ class PagedCache:
     def release(self, allocation: Allocation) -> None:
         for window, pool in self.pools.items():
             pool.give_back(allocation.pages(window).tolist())
+        if self.states:
+            self._free_states.append(allocation.state)
 
 
 @dataclass(frozen=True)
 class Demand:
-    """What a rollout asks of the cache. At most `num_slots` sequences decode at once, `num_steps` tokens at a time."""
+    """What a rollout asks of the cache. At most `num_slots` sequences decode at once, `num_steps` tokens at a time.
+
+    `most_resident` also counts the sequences that wait for a slot with their prompt already cached.
+    """
 
     prompt_lengths: Sequence[int]
     num_slots: int
     max_new_tokens: int
     num_steps: int
+    most_resident: int = 1
 
     @property
     def longest(self) -> int:
@@ -166,6 +224,31 @@ class Demand:
         if window is None:
             return _pages_for(num_tokens)
         return min(_pages_for(num_tokens), _pages_for(window + self.num_steps) + 1)
+
+
+class CacheSize(NamedTuple):
+    """Holds the pages of each window's pool, the slots of recurrent state, and the memory that they all take."""
+
+    pages: dict[Window, int]
+    num_states: int
+    num_bytes: int
+
+
+def plan_cache(
+    layers: Sequence[CachedLayer], recurrent: Sequence[RecurrentLayer], demand: Demand, budget_bytes: float
+) -> CacheSize:
+    """Shares a memory budget out. If it is too small, states and pages get the same fraction of what they could use."""
+
+    def size(pages: dict[Window, int], num_states: int) -> CacheSize:
+        page_bytes = sum(pages[layer.attention.window] * layer.page_bytes for layer in layers)
+        return CacheSize(pages, num_states, page_bytes + num_states * slot_bytes)
+
+    slot_bytes = sum(layer.slot_bytes for layer in recurrent)
+    most = size(
+        {layer.attention.window: demand.most_pages(layer.attention.window) for layer in layers}, demand.most_resident
+    )
+    num_states = max(1, int(most.num_states * min(1, budget_bytes / most.num_bytes))) if recurrent else 0
+    return size(plan_pages(layers, demand, budget_bytes - num_states * slot_bytes), num_states)
 
 
 def plan_pages(layers: Sequence[CachedLayer], demand: Demand, budget_bytes: float) -> dict[Window, int]:

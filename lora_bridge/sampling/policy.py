@@ -14,12 +14,16 @@ from torch import Tensor, nn
 from lora_bridge.models.huggingface.attention import AttentionLayer, AttentionPattern, causal_attention
 from lora_bridge.models.huggingface.decode_layers import PagedAttention, fused_layers, fused_layers_match
 from lora_bridge.models.huggingface.language_model import decoder_of
+from lora_bridge.models.huggingface.latent import LatentAttention
+from lora_bridge.models.huggingface.packed import packed_forward
+from lora_bridge.models.huggingface.recurrence import CachedRecurrence, RecurrencePattern
 from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.models.huggingface.routing import recorded_routes
 from lora_bridge.models.routing import wrapped_method
 from lora_bridge.ops.linear import is_cpu_fp32, linear
 from lora_bridge.ops.paged import LayerCache, PageTable
-from lora_bridge.sampling.cache import PAGE_SIZE, CachedLayer
+from lora_bridge.ops.recurrent import ScanInputs
+from lora_bridge.sampling.cache import PAGE_SIZE, CachedLayer, RecurrentLayer
 
 
 class Policy:
@@ -30,26 +34,30 @@ class Policy:
         self._decoder = decoder_of(model)
         self.device: torch.device = model.device
         self.rope = RopeByLength(model)
+        self.latent = LatentAttention(self._decoder)
         self._chosen: list[Tensor] | None = None
 
-    @cached_property
+    @property
     def layers(self) -> list[CachedLayer]:
-        """Lists what each attention layer caches. It runs one token to see the shapes, as configs differ."""
-        layers = []
+        return self._probe.layers
 
-        def probe(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            layers.append(CachedLayer(layer, key[0, :, 0].shape, value[0, :, 0].shape, key.dtype))
-            return causal_attention(layer, query, key, value).transpose(1, 2)
+    @property
+    def recurrent_layers(self) -> list[RecurrentLayer]:
+        return self._probe.recurrent_layers
 
-        zero = torch.zeros(1, dtype=torch.int64, device=self.device)
-        self.forward(zero, zero, probe)
-        return layers
+    @cached_property
+    def _probe(self) -> "_Probe":
+        """Runs one token to see what each layer caches, as configs differ."""
+        probe, zero = _Probe(self.latent), torch.zeros(1, dtype=torch.int64, device=self.device)
+        self.forward(zero, zero, probe.attend, probe)
+        return probe
 
     @contextmanager
     def sampling(self, record_routes: bool) -> Iterator[None]:
         """Readies the model for a rollout. Layers and routers are wrapped here, once, and not for each token."""
-        attention_layers = [layer.attention for layer in self.layers]
         with ExitStack() as stack:
+            stack.enter_context(self.latent.compressed())
+            attention_layers = [layer.attention for layer in self.layers]
             if self._can_fuse:
                 stack.enter_context(fused_layers(self.model, attention_layers))
             for module in self._cpu_linears:
@@ -60,14 +68,12 @@ class Policy:
             yield
 
     def forward(
-        self, token_ids_T: Tensor, positions_T: Tensor, attention: AttentionPattern
+        self, token_ids_T: Tensor, positions_T: Tensor, attention: AttentionPattern, recurrence: RecurrencePattern
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the [T, H] hidden states, and the [T, Y, K] routes if they are being recorded."""
         if self._chosen is not None:
             self._chosen.clear()
-        hidden_TH = self._decoder(
-            input_ids=token_ids_T[None], position_ids=positions_T[None], use_cache=False, attention_pattern=attention
-        ).last_hidden_state[0]
+        hidden_TH = packed_forward(self._decoder, token_ids_T, positions_T, attention, recurrence)
         return hidden_TH, None if self._chosen is None else torch.stack(self._chosen, dim=1)
 
     @cached_property
@@ -91,7 +97,34 @@ class Policy:
             caches[layer.attention.index] = LayerCache(*(x.to(self.device, layer.dtype) for x in noise))
             window = layer.attention.window
             tables[window] = PageTable(rows.int()[:, None], rows * 0, rows * 0 + 3, PAGE_SIZE, window, [3] * 5)
-        self.forward(rows * 7 + 3, rows * 13 + 11, PagedAttention(caches, tables))
+        self.forward(rows * 7 + 3, rows * 13 + 11, PagedAttention(caches, tables), CachedRecurrence({}, rows))
+
+
+class _Probe:
+    """Is the patterns of a pass over one token, which note what each layer would cache."""
+
+    def __init__(self, latent: LatentAttention) -> None:
+        self.layers: list[CachedLayer] = []
+        self.recurrent_layers: list[RecurrentLayer] = []
+        self._latent = latent
+        self._keys: dict[int, Tensor] = {}
+        self._inputs_shape: tuple[int, ...] = ()
+
+    def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        source = next((index for index, earlier in self._keys.items() if earlier is key), None)
+        self._keys[layer.index] = key
+        self.layers.append(CachedLayer(layer, key[0, :, 0].shape, value[0, :, 0].shape, key.dtype, source))
+        return causal_attention(layer, query, *self._latent.expand(layer, key, value)).transpose(1, 2)
+
+    def convolve(self, layer: int, conv: nn.Conv1d, x_TC: Tensor) -> Tensor:
+        self._inputs_shape = (conv.kernel_size[0] - 1, x_TC.shape[1])
+        return x_TC
+
+    def scan(self, layer: int, inputs: ScanInputs) -> Tensor:
+        self.recurrent_layers.append(
+            RecurrentLayer(layer, self._inputs_shape, inputs.state_shape, inputs.value_TNV.dtype)
+        )
+        return inputs.value_TNV
 
 
 def _linear_forward(module: nn.Linear, own_forward: Callable, x: Tensor) -> Tensor:

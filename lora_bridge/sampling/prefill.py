@@ -7,10 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lora_bridge.models.huggingface.attention import AttentionLayer
 from lora_bridge.models.huggingface.paths import TreeAttention
+from lora_bridge.models.huggingface.recurrence import TreeRecurrence
+from lora_bridge.ops.recurrent import ScanInputs
 from lora_bridge.sampling.cache import PAGE_SIZE, PagedCache, Window
 from lora_bridge.sampling.draw import draw_tokens
 from lora_bridge.sampling.policy import Policy
@@ -52,24 +54,47 @@ def _compute(policy: Policy, cache: PagedCache, batch: list[Prefill]) -> tuple[T
     # Where each context's tokens are in the packed row.
     rows = [np.r_[:num_common, end - length : end] for end, length in zip(ends, lengths, strict=True)]
     if num_common:
-        tree = TreeAttention([num_common, *lengths], [[0], *([0, 1 + i] for i in range(len(batch)))], policy.device)
+        shape = [num_common, *lengths], [[0], *([0, 1 + i] for i in range(len(batch)))]
     else:
-        tree = TreeAttention(lengths, [[i] for i in range(len(batch))], policy.device)
+        shape = lengths, [[i] for i in range(len(batch))]
+    tree = TreeAttention(*shape, policy.device)
+    recurrence = _StoringRecurrence(TreeRecurrence(*shape, policy.device), cache, batch)
     writes = {window: _upload(_rows_and_slots(batch, rows, window), policy) for window in cache.pools}
 
     def attend(layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         kept_rows, slots = writes[layer.window]
         for stored, new in zip(cache.layers[layer.index], (key, value), strict=True):
             stored.index_copy_(0, slots, new[0].transpose(0, 1)[kept_rows])
-        return tree(layer, query, key, value)
+        return tree(layer, query, *policy.latent.expand(layer, key, value))
 
     with policy.rope.using(np.repeat([rope_lengths[0], *rope_lengths], [num_common, *lengths])):
-        hidden_TH, routes_TYK = policy.forward(_upload(token_ids, policy), _upload(positions, policy), attend)
+        hidden_TH, routes_TYK = policy.forward(
+            _upload(token_ids, policy), _upload(positions, policy), attend, recurrence
+        )
     last_CH = hidden_TH[_upload(ends - 1, policy)]
     if routes_TYK is None:
         return last_CH, []
     routes = routes_TYK.to(torch.int16).cpu().numpy()
     return last_CH, [routes[own] for own in rows]
+
+
+class _StoringRecurrence:
+    """Runs `tree`, whose last segments end the contexts, and copies each one's state to all its sequences' slots."""
+
+    def __init__(self, tree: TreeRecurrence, cache: PagedCache, batch: list[Prefill]) -> None:
+        self._tree, self._states = tree, cache.states
+        first = len(tree.lengths) - len(batch)
+        pairs = [(first + index, slot) for index, prefill in enumerate(batch) for slot in prefill.states]
+        self._segments_B, self._slots_B = torch.from_numpy(np.array(pairs).T.copy()).to(tree.device, non_blocking=True)
+
+    def convolve(self, layer: int, conv: nn.Conv1d, x_TC: Tensor) -> Tensor:
+        self._states[layer].inputs_SWC[self._slots_B] = self._tree.last_inputs(conv, x_TC)[self._segments_B]
+        return self._tree.convolve(layer, conv, x_TC)
+
+    def scan(self, layer: int, inputs: ScanInputs) -> Tensor:
+        output, states = self._tree.scan_to_states(inputs)
+        self._states[layer].states_SNKV[self._slots_B] = torch.stack(states)[self._segments_B]
+        return output
 
 
 def _rows_and_slots(batch: list[Prefill], rows: list[np.ndarray], window: Window) -> np.ndarray:

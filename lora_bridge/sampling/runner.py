@@ -15,8 +15,9 @@ from torch import Tensor
 
 from lora_bridge.adapters.self_check import WrongResultError
 from lora_bridge.models.huggingface.decode_layers import PagedAttention
+from lora_bridge.models.huggingface.recurrence import CachedRecurrence
 from lora_bridge.ops.paged import PageTable
-from lora_bridge.sampling.cache import PAGE_SIZE, SCRATCH_PAGE, PagedCache
+from lora_bridge.sampling.cache import PAGE_SIZE, SCRATCH_PAGE, SCRATCH_STATE, PagedCache
 from lora_bridge.sampling.draw import draw_tokens
 from lora_bridge.sampling.graphs import GraphCapture, Step
 from lora_bridge.sampling.policy import Policy
@@ -50,8 +51,9 @@ class DecodeRunner:
         self._num_slots, self._num_steps = num_slots, num_steps
         self._replays: dict[int, Step] = {}
         zeros = partial(torch.zeros, device=policy.device)
-        # For each slot: the input token, its sequence's first and end in the cache, and how many tokens it may add.
-        self._state_4S = zeros(4, num_slots, dtype=torch.int64)
+        # For each slot: the input token, its sequence's first and end in the cache, how many tokens it may add, and
+        # where its recurrent state is.
+        self._state_5S = zeros(5, num_slots, dtype=torch.int64)
         self._tables = {window: zeros(num_slots, cache.table_width, dtype=torch.int32) for window in cache.pools}
         self._draws_TS = zeros(num_steps, num_slots, dtype=torch.float64)
         self._step_1 = zeros(1, dtype=torch.int64)
@@ -85,13 +87,17 @@ class DecodeRunner:
         `most_keys` is an upper bound on each slot's number of keys.
         """
         num_rows = len(most_keys)
-        tokens_B, first_B, end_B, left_B = self._state_4S[:, :num_rows]
+        tokens_B, first_B, end_B, left_B, states_B = self._state_5S[:, :num_rows]
         tables = {
             window: PageTable(table[:num_rows], first_B, end_B, PAGE_SIZE, window, most_keys)
             for window, table in self._tables.items()
         }
-        attention = PagedAttention(self._cache.layers, tables)
-        hidden_BH, routes_BYK = self._policy.forward(tokens_B, end_B - first_B - 1, attention)
+        attention = self._policy.latent.absorbed(PagedAttention(self._cache.layers, tables))
+        # Unlike a key, a state changes if a step is repeated. So a sequence that has stopped gets the scratch slot.
+        if self._cache.states:
+            states_B = states_B.masked_fill(left_B == 0, SCRATCH_STATE)
+        recurrence = CachedRecurrence(self._cache.states, states_B)
+        hidden_BH, routes_BYK = self._policy.forward(tokens_B, end_B - first_B - 1, attention, recurrence)
         draws_B = self._draws_TS.index_select(0, self._step_1)[0, :num_rows]
         drawn_B, logprobs_B = draw_tokens(self._policy.logits(hidden_BH), draws_B, self._decoding.temperature)
 
@@ -118,8 +124,8 @@ class DecodeRunner:
 
     def _upload(self, batch: list[Sequence]) -> None:
         """Puts the batch in the first slots. Each other slot gets a finished sequence on the scratch page."""
-        state_4S = np.zeros(self._state_4S.shape, np.int64)
-        state_4S[2] = 1
+        state_5S = np.zeros(self._state_5S.shape, np.int64)
+        state_5S[2] = 1
         draws_TS = np.zeros(self._draws_TS.shape)
         tables = {window: np.full(table.shape, SCRATCH_PAGE, np.int32) for window, table in self._tables.items()}
         for slot, sequence in enumerate(batch):
@@ -127,11 +133,17 @@ class DecodeRunner:
             assert allocation is not None
             draws = sequence.draws[len(sequence.token_ids) :][: self._num_steps]
             draws_TS[: len(draws), slot] = draws
-            state_4S[:, slot] = sequence.token_ids[-1], allocation.first, allocation.end + 1, len(draws)
+            state_5S[:, slot] = (
+                sequence.token_ids[-1],
+                allocation.first,
+                allocation.end + 1,
+                len(draws),
+                allocation.state,
+            )
             for window, table in tables.items():
                 table[slot] = allocation.tables[window]
-        targets = (self._state_4S, self._draws_TS, *self._tables.values())
-        for target, array in zip(targets, (state_4S, draws_TS, *tables.values()), strict=True):
+        targets = (self._state_5S, self._draws_TS, *self._tables.values())
+        for target, array in zip(targets, (state_5S, draws_TS, *tables.values()), strict=True):
             target.copy_(torch.from_numpy(array), non_blocking=True)
         self._step_1.zero_()
 
@@ -153,8 +165,20 @@ class DecodeRunner:
 
         The graph goes first, so that it cannot use keys that the eager step has stored.
         """
-        ours, expected = (self._run(each, batch, min(_VERIFIED_STEPS, self._num_steps)) for each in (replay, step))
+        if self._cache.states:
+            batch = batch[:_SMALLEST_GRAPH]  # since their states must be copied
+        ours, expected = (self._try(each, batch) for each in (replay, step))
         ours_logprobs, expected_logprobs = (records[..., _LOGPROB].view(np.float32) for records in (ours, expected))
         is_close = np.allclose(ours_logprobs, expected_logprobs, rtol=0, atol=1e-3, equal_nan=True)
         if not is_close or np.delete(ours != expected, _LOGPROB, axis=2).any():
             raise WrongResultError("a captured step gives other tokens than the eager step")
+
+    def _try(self, step: Step, batch: list[Sequence]) -> NDArray[np.int32]:
+        """Returns the records of a few steps, and puts the recurrent states back as they were."""
+        slots = [sequence.allocation.state for sequence in batch if sequence.allocation is not None]
+        saved = [(tensor, tensor[slots]) for layer in self._cache.states.values() for tensor in layer]
+        try:
+            return self._run(step, batch, min(_VERIFIED_STEPS, self._num_steps))
+        finally:
+            for tensor, before in saved:
+                tensor[slots] = before

@@ -1,6 +1,7 @@
 """The local sampler: it sizes a cache for each rollout, and drives the scheduler, prefill and the decode runner."""
 
 from collections import abc
+from functools import partial
 from typing import Any
 
 import psutil
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from lora_bridge.console import log
 from lora_bridge.distributed import local_launch_size
-from lora_bridge.sampling.cache import Demand, PagedCache, Window, plan_pages
+from lora_bridge.sampling.cache import CacheSize, Demand, PagedCache, plan_cache
 from lora_bridge.sampling.graphs import GraphCapture
 from lora_bridge.sampling.policy import Policy
 from lora_bridge.sampling.prefill import run_prefills
@@ -56,7 +57,8 @@ class LocalSampler:
             num_slots = min(self._batch_size, len(sequences))
             # The host gives a length-dependent rotary embedding its lengths anew for every token.
             num_steps = _STEPS_AT_ONCE[self._device_kind] if self._policy.rope.threshold is None else 1
-            demand = Demand(lengths, num_slots, decoding.max_new_tokens, num_steps)
+            most_resident = min(len(sequences), num_slots + max(map(len, groups)) - 1)
+            demand = Demand(lengths, num_slots, decoding.max_new_tokens, num_steps, most_resident)
             with self._policy.sampling(decoding.record_routes):
                 self._complete(sequences, demand)
         return [[sequence.completion() for sequence in group] for group in groups]
@@ -64,25 +66,24 @@ class LocalSampler:
     def _complete(self, sequences: list[Sequence], demand: Demand) -> None:
         """Decodes to the end. If memory runs out, the sequences are recomputed in a cache of half the size."""
         progress = RolloutProgress(sequences)
-        layers, device = self._policy.layers, self._policy.device
-        budget = free_bytes(device) * _CACHE_SHARE[self._device_kind] - _WORKING_BYTES[self._device_kind]
-        pages = plan_pages(layers, demand, budget)
+        policy, device = self._policy, self._policy.device
+        plan = partial(plan_cache, policy.layers, policy.recurrent_layers, demand)
+        size = plan(free_bytes(device) * _CACHE_SHARE[self._device_kind] - _WORKING_BYTES[self._device_kind])
         while unfinished := [sequence for sequence in sequences if not sequence.is_finished]:
             try:
-                self._decode(unfinished, demand, pages, progress)
+                self._decode(unfinished, demand, size, progress)
             except torch.OutOfMemoryError:
-                half = sum(pages[layer.attention.window] * layer.page_bytes for layer in layers) / 2
-                if (smaller := plan_pages(layers, demand, half)) == pages:
+                if (smaller := plan(size.num_bytes / 2)) == size:
                     raise
-                pages = smaller
+                size = smaller
                 log("Sampling ran out of memory, and goes on with a smaller KV cache.")
             _return_memory(device)
 
-    def _decode(
-        self, sequences: list[Sequence], demand: Demand, pages: dict[Window, int], progress: RolloutProgress
-    ) -> None:
+    def _decode(self, sequences: list[Sequence], demand: Demand, size: CacheSize, progress: RolloutProgress) -> None:
         policy = self._policy
-        cache = PagedCache(policy.layers, pages, demand.longest, policy.device)
+        cache = PagedCache(
+            policy.layers, size.pages, demand.longest, policy.device, policy.recurrent_layers, size.num_states
+        )
         scheduler = Scheduler(sequences, cache, demand.num_slots, demand.num_steps, policy.rope.threshold)
         runner = DecodeRunner(policy, cache, sequences[0].decoding, self._graphs, demand.num_slots, demand.num_steps)
         while scheduler.has_work:

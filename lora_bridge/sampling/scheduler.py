@@ -65,11 +65,12 @@ class Sequence:
 
 @dataclass(frozen=True)
 class Prefill:
-    """A context to compute once, into the pages that all of `sequences` share."""
+    """A context to compute once, into the pages that all of `sequences` share, and into each one's recurrent state."""
 
     token_ids: NDArray[np.int64]
     sequences: list[Sequence]
     allocation: Allocation
+    states: list[int]
 
 
 class Scheduler:
@@ -104,6 +105,8 @@ class Scheduler:
         self.next_batch()  # those that are running take their pages first
         while self._waiting and (num_free := self._num_slots - len(self._resident)) > 0:
             group = self._next_group()
+            if not (group := group[: self._cache.num_with_state(len(group))]):
+                break
             token_ids = group[0].context()
             num_running = min(len(group), num_free)
             if self._resident and not self._cache.has_room(len(token_ids), num_running, self._num_steps):
@@ -113,7 +116,7 @@ class Scheduler:
                 sequence.allocation = allocation
                 sequence.prefilled_length = sequence.length
                 self._resident.append(self._waiting.popleft())
-            prefills.append(Prefill(token_ids, group, allocations[0]))
+            prefills.append(Prefill(token_ids, group, allocations[0], [each.state for each in allocations]))
             if not all(map(self._reserve, group[:num_running])):
                 break
         return prefills

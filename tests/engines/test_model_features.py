@@ -13,7 +13,7 @@ from lora_bridge.engines.huggingface import engine as engine_module
 from lora_bridge.engines.huggingface import loading
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.protocol import EngineSettings
-from lora_bridge.models.huggingface import attention
+from lora_bridge.models.huggingface import attention, packed
 from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.sampling.protocol import Decoding, Request
 from tests.engines.tiny_engines import adapted, gradients, joined
@@ -101,7 +101,8 @@ def test_each_sampled_token_has_the_probability_that_the_model_gives_it_after_it
 
 
 def ignore_windows(monkeypatch):
-    monkeypatch.setattr(attention, "read_windows", lambda model: None)
+    for module in (attention, packed):
+        monkeypatch.setattr(module, "read_windows", lambda model: None)
 
 
 def ignore_lengths(monkeypatch):

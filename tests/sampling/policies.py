@@ -7,8 +7,8 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from lora_bridge.engines.huggingface.loading import output_head, prepare_model
-from lora_bridge.models.huggingface.attention import use_attention_patterns
 from lora_bridge.models.huggingface.mxfp4 import pack_experts
+from lora_bridge.models.huggingface.packed import use_patterns
 from lora_bridge.sampling.protocol import Request, as_sample
 from lora_bridge.sampling.sampler import LocalSampler
 from tests.engines.tiny_engines import full_logits
@@ -34,7 +34,7 @@ def packed(model):
 
 def sampler_of(model, batch_size=64, **options):
     prepare_model(model)
-    use_attention_patterns(model)
+    use_patterns(model)
     return LocalSampler(model, output_head(model).logits, batch_size, **options)
 
 

@@ -23,8 +23,9 @@ from lora_bridge.engines.logprobs import token_logprobs
 from lora_bridge.engines.optimizer import AdapterOptimizer
 from lora_bridge.engines.protocol import EngineSettings, LossItem, Scoring, samples_of
 from lora_bridge.errors import UserError
-from lora_bridge.models.huggingface.attention import stock_attention, use_attention_patterns
+from lora_bridge.models.huggingface.attention import stock_attention
 from lora_bridge.models.huggingface.language_model import decoder_of
+from lora_bridge.models.huggingface.packed import packed_forward, use_patterns
 from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.models.huggingface.routing import replayed_routes
 from lora_bridge.ops.registry import FastPath, run_check, runs_anywhere
@@ -112,18 +113,15 @@ class TransformersEngine(Engine):
         return PaddedForward(self.model, self.head if is_chunked else None, self._rope)
 
     def _start_packing(self) -> None:
-        use_attention_patterns(self.model)
+        use_patterns(self.model)
         check_forward(self.model, self.head, self._rope, self._logprobs_from)
 
     def _forward(self, pack: Pack, scoring: Scoring) -> tuple[Tensor, Tensor]:
         """Returns the log-probabilities and entropies of the pack's supervised tokens."""
         with self._rope.using(pack.rope_lengths_T):
-            hidden_TH = self._decoder(
-                input_ids=pack.token_ids_T[None],
-                position_ids=pack.positions_T[None],
-                use_cache=False,
-                attention_pattern=pack.attention,
-            ).last_hidden_state[0]
+            hidden_TH = packed_forward(
+                self._decoder, pack.token_ids_T, pack.positions_T, pack.attention, pack.recurrence
+            )
         return token_logprobs(hidden_TH.index_select(0, pack.predicting_rows_S), pack.targets_S, self.head, scoring)
 
     @contextmanager

@@ -12,8 +12,10 @@ from transformers import PreTrainedModel
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.logprobs import OutputHead
 from lora_bridge.errors import UserError
-from lora_bridge.models.huggingface.attention import short_windows, stock_attention
+from lora_bridge.models.huggingface.attention import stock_attention
 from lora_bridge.models.huggingface.language_model import decoder_of
+from lora_bridge.models.huggingface.mixers import check_mixers
+from lora_bridge.models.huggingface.packed import short_windows
 from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.sampling.protocol import Decoding, Request, Sampler, as_sample
 
@@ -35,13 +37,14 @@ def check_forward(model: PreTrainedModel, head: OutputHead, rope: RopeByLength, 
             _require(model, ours, _own_logprobs(model, rope, sample, start), part)
 
     check_head(model, head)
+    check_mixers(decoder_of(model))
     compare([short], "its attention differs from plain causal attention")
     neighbour = _supervised(long.token_ids[:12])
     influence_T = _influence(model, lambda: packed([neighbour, short], 0)[neighbour.num_supervised :])[0]
     if (influence_T[: neighbour.num_supervised] > 0).any():
         raise UserError(f"in {type(model).__name__}, one sample changes another's result when packed")
     with short_windows(model):
-        compare([long], "its sliding windows differ from those that its masks describe")
+        compare([long], "its sliding windows or chunks differ from those that its masks describe")
         branch = _supervised(np.concatenate([short.token_ids[:5], long.token_ids[:11]]))
         compare([neighbour, branch, short], "a sample's result depends on its place when packed")
         if rope.threshold is not None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lora_bridge.data.sample import Sample
 from lora_bridge.models.huggingface.paths import TreeAttention
+from lora_bridge.models.huggingface.recurrence import TreeRecurrence
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Pack:
     token_ids_T: Tensor
     positions_T: Tensor
     attention: TreeAttention
+    recurrence: TreeRecurrence
     predicting_rows_S: Tensor
     targets_S: Tensor
     rope_lengths_T: np.ndarray
@@ -65,10 +67,12 @@ def pack_samples(
         return torch.from_numpy(values).to(device, non_blocking=True)
 
     lengths = [len(segment_positions) for segment_positions in positions] or [1]
+    paths = [segment.path for segment in segments] or [[0]]
     return Pack(
         token_ids_T=joined([sample.token_ids[span] for sample, span in sources], empty_length=1),
         positions_T=joined(positions, empty_length=1),
-        attention=TreeAttention(lengths, [segment.path for segment in segments] or [[0]], device),
+        attention=TreeAttention(lengths, paths, device),
+        recurrence=TreeRecurrence(lengths, paths, device),
         predicting_rows_S=joined([np.concatenate(own)[at] for own, at in zip(rows, predicting, strict=True)]),
         targets_S=joined([sample.token_ids[sample.supervised] for sample in samples]),
         rope_lengths_T=np.repeat([rope_lengths[segment.members[0]] for segment in segments] or [1], lengths),

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from lora_bridge.engines.huggingface.forward_check import check_sampler
 from lora_bridge.engines.protocol import EngineSettings
-from lora_bridge.models.huggingface.attention import short_windows
+from lora_bridge.models.huggingface.packed import short_windows
 from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.ops.registry import FastPath, runs_anywhere
 from lora_bridge.sampling.protocol import Sampler

@@ -18,13 +18,10 @@ from lora_bridge.models.huggingface.language_model import decoder_of
 
 _IMPLEMENTATION = "lora_bridge"
 _PROBE = "lora_bridge_probe"
-# The attribute of an attention module in which `read_windows` leaves its window.
+# The attribute of an attention module in which `read_windows` leaves its window, and whether that is a chunk.
 _WINDOW = "_lora_bridge_window"
-# The entries of `config.layer_types` that a short input can check. Others, such as sparse attention, differ from plain
-# attention only on long ones.
-_LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
-# A real window is thousands of tokens long, so for checks it is made this short.
-_SHORT_WINDOW = 3
+# The settings of a config that limit how far back some layers see.
+WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
 # Queries per call where a mask is needed, which bounds the mask's size.
 _BLOCK = 512
 # For fewer queries than this, the CPU's kernel is several times faster in fp32 than in 16 bits.
@@ -33,12 +30,16 @@ _FEW_QUERIES = 192
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """One layer's settings. A query sees the last `window` keys, its own included. Sinks are logits with no value."""
+    """One layer's settings. A query sees the last `window` keys, its own included. Sinks are logits with no value.
+
+    If the layer `is_chunked`, a sequence is cut into chunks of `window` tokens, and a query sees only into its own.
+    """
 
     index: int
     scale: float
     window: int | None
     sinks_N: Tensor | None
+    is_chunked: bool = False
 
 
 class AttentionPattern(Protocol):
@@ -54,9 +55,6 @@ def use_attention_patterns(model: Any) -> None:
     """Switches the model to our attention. From then on, every call of it must pass an `attention_pattern`."""
     from transformers import AttentionInterface
 
-    layer_types = getattr(model.config.get_text_config(), "layer_types", None)
-    if unknown := sorted(set(layer_types or ()) - _LAYER_TYPES):
-        raise UserError(f"{type(model).__name__} has {' and '.join(unknown)} layers")
     AttentionInterface.register(_IMPLEMENTATION, _attention)
     model.config._attn_implementation = _IMPLEMENTATION
     read_windows(model)
@@ -70,37 +68,24 @@ def read_windows(model: Any) -> None:
     """
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    config = model.config.get_text_config()
+    layer_types = getattr(config, "layer_types", None) or ()
+
     def describe_mask(local_size: int | None = None, **_: Any) -> Tensor:
         return torch.full((1, 1, 1, 1), local_size or 0, device="cpu")
 
     def note_window(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **_: Any) -> tuple:
         if mask is not None:
-            setattr(module, _WINDOW, int(mask) or None)
+            is_chunked = bool(layer_types) and layer_types[module.layer_idx] == "chunked_attention"
+            setattr(module, _WINDOW, (int(mask) or None, is_chunked))
         return query.new_zeros(1, 1, query.shape[1], value.shape[3]), None
 
-    if getattr(model.config.get_text_config(), "sliding_window", None):
+    if any(getattr(config, key, None) for key in WINDOW_KEYS):
         AttentionMaskInterface.register(_PROBE, describe_mask)
         AttentionInterface.register(_PROBE, note_window)
         token = torch.ones(1, 1, dtype=torch.int64, device=model.device)
         with _implementation(model, _PROBE):
             decoder_of(model)(input_ids=token, attention_mask=token, use_cache=False)
-
-
-@contextmanager
-def short_windows(model: Any) -> Iterator[None]:
-    """Shortens the model's windows, so that a check on a few tokens reaches past them."""
-    config = model.config.get_text_config()
-    window = getattr(config, "sliding_window", None)
-    if not window:
-        yield
-        return
-    try:
-        config.sliding_window = min(window, _SHORT_WINDOW)
-        read_windows(model)
-        yield
-    finally:
-        config.sliding_window = window
-        read_windows(model)
 
 
 def stock_attention(model: Any) -> AbstractContextManager[None]:
@@ -130,6 +115,8 @@ def causal_attention(layer: AttentionLayer, query_BNQD: Tensor, key_BMKD: Tensor
         positions_K = torch.arange(first, end, device=query_BNQD.device)
         distance_QK = positions_K[start - first :, None] - positions_K
         visible_QK = (distance_QK >= 0) & (distance_QK < window)
+        if layer.is_chunked:
+            visible_QK &= distance_QK <= positions_K[start - first :, None] % window
         blocks.append(
             masked_attention(layer, block_BNQD, key_BMKD[:, :, first:end], value_BMKD[:, :, first:end], visible_QK)
         )
@@ -187,6 +174,6 @@ def _attention(
         raise UserError(f"{type(module).__name__} needs a kind of attention that cannot be packed")
     if not getattr(module, "is_causal", True):
         raise UserError(f"{type(module).__name__} is not causal")
-    window = getattr(module, _WINDOW, sliding_window)
-    layer = AttentionLayer(module.layer_idx, scaling or query.shape[-1] ** -0.5, window, s_aux)
+    window, is_chunked = getattr(module, _WINDOW, (sliding_window, False))
+    layer = AttentionLayer(module.layer_idx, scaling or query.shape[-1] ** -0.5, window, s_aux, is_chunked)
     return attention_pattern(layer, query, key, value), None

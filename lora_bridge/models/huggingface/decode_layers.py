@@ -39,9 +39,13 @@ class PagedAttention:
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query_BND, key_BMD, value_BMD = (x[0].transpose(0, 1) for x in (query, key, value))
-        cache, pages = self.caches[layer.index], self.tables[layer.window]
+        cache, pages = self.of(layer)
         paged.store(key_BMD, value_BMD, cache, pages)
         return paged.attend(query_BND, cache, pages, layer.scale, layer.sinks_N)[None]
+
+    def of(self, layer: AttentionLayer) -> tuple[paged.LayerCache, paged.PageTable]:
+        pages = self.tables[layer.window]
+        return self.caches[layer.index], pages.since_chunk_start if layer.is_chunked else pages
 
 
 def fused_layers_match(model: Any, attention_layers: Sequence[AttentionLayer], decode: Callable[[], None]) -> bool:
@@ -107,7 +111,7 @@ def _fused_forward(
     **_: Any,
 ) -> Tensor:
     block = layer.self_attn
-    cache, pages = attention_pattern.caches[attention.index], attention_pattern.tables[attention.window]
+    cache, pages = attention_pattern.of(attention)
     head_size = cache.key_SMD.shape[2]
     cos, sin = (x[0] for x in position_embeddings)
     if cos.shape[1] not in (head_size, head_size // 2) or cache.value_SMV.shape != cache.key_SMD.shape:

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lora_bridge.adapters.self_check import compare_with_reference
@@ -27,7 +28,9 @@ class TreeAttention:
     device: torch.device
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        fits = may_have_flash(query) and value.shape[3] == query.shape[3]
+        fits = may_have_flash(query) and value.shape[3] <= query.shape[3]
+        # The flash kernel has windows but no chunks, which are the same only until a sequence's first chunk ends.
+        fits = fits and (not layer.is_chunked or self._spans.most_keys <= (layer.window or 0))
         is_fused = fits and FLASH_ATTENTION.works(query.device, query.dtype, query.shape[3])
         return (self.at_once if is_fused else self.one_by_one)(layer, query, key, value)
 
@@ -45,7 +48,12 @@ class TreeAttention:
         query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))  # [tokens, heads, size]
         if self._seen_rows is not None:
             key, value = key[self._seen_rows], value[self._seen_rows]
-        return flash_attention(query, key, value, self._spans, layer.scale, layer.window, layer.sinks_N).unsqueeze(0)
+        attend = partial(
+            flash_attention, spans=self._spans, scale=layer.scale, window=layer.window, sinks_N=layer.sinks_N
+        )
+        if missing := key.shape[2] - value.shape[2]:  # Latent attention's values are smaller than its keys.
+            return attend(query, key, F.pad(value, (0, missing)))[None, :, :, :-missing]
+        return attend(query, key, value).unsqueeze(0)
 
     @cached_property
     def _spans(self) -> Spans:
