@@ -30,7 +30,7 @@ _PACKAGES = (
     "mindspeed",
 )
 # Importing these registers every fast path.
-_FAST_PATH_MODULES = ("sampling.sampler", "models.huggingface.norms", "quant.mxfp4", "quant.methods")
+_FAST_PATH_MODULES = ("engines.huggingface.engine", "quant.mxfp4", "quant.methods")
 _DTYPES = ("bfloat16", "float16", "float32")
 
 

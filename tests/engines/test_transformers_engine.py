@@ -140,6 +140,13 @@ def test_a_model_whose_samples_leak_into_each_other_however_little_is_not_packed
         TransformersEngine(model, EngineSettings())
 
 
+def test_a_bfloat16_model_with_no_adapter_yet_is_packed():
+    """Experts that still need a gradient would multiply in bf16, and fail the check of a model widened to fp32."""
+    engine = TransformersEngine(tiny_model("granitemoe").bfloat16(), EngineSettings())
+    assert engine._padded is None
+    assert not any(parameter.requires_grad for parameter in engine.model.parameters())
+
+
 def test_a_model_that_sees_later_tokens_is_refused():
     config = BertConfig(vocab_size=64, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
     with pytest.raises(UserError, match="BertLMHeadModel is not a causal language model"):

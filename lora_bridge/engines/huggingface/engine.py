@@ -49,6 +49,8 @@ class TransformersEngine(Engine):
     def __init__(self, model: PreTrainedModel, settings: EngineSettings, world: World = ALONE) -> None:
         prepare_model(model.eval())
         super().__init__([model], settings, world)
+        if not self.adapter_names:  # The first adapter would freeze it, but the checks must see it as training will.
+            model.requires_grad_(False)
         self.model = model
         self.head = replace(output_head(model), layer=model.get_output_embeddings())
         self._sampler: Sampler | None = None
