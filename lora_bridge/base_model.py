@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,10 +16,11 @@ from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrain
 
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.engines.huggingface.loading import build_skeleton, load_config, load_model
+from lora_bridge.engines.huggingface.quantization import stored_quantization
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.errors import UserError
-from lora_bridge.formats.base_checkpoint import INDEX_FILE, SINGLE_FILE
-from lora_bridge.formats.files import StoredAdapter, download, read_json
+from lora_bridge.formats.base_checkpoint import checkpoint_folder
+from lora_bridge.formats.files import StoredAdapter
 from lora_bridge.models import adapted
 from lora_bridge.models.huggingface.checkpoint_names import loaded_names
 from lora_bridge.spec import Projection
@@ -42,18 +43,8 @@ class BaseModel:
     adds_towers: bool
 
     def checkpoint_folder(self) -> Path:
-        """Returns the folder of the model's checkpoint, after downloading it if it is on the Hub.
-
-        Only the weights that transformers would load are fetched, since repositories often hold other copies too.
-        """
-        path, revision = self.source.path, self.source.revision
-        if os.path.isdir(path):
-            return Path(path)
-        folder = download(path, ["config.json", *_SMALL_FILES, SINGLE_FILE], revision)
-        if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-            return folder
-        shards = set(read_json(folder / INDEX_FILE).get("weight_map", {}).values())
-        return download(path, [INDEX_FILE, *shards], revision)
+        """Returns the folder of the model's weights, tokenizer and card, after downloading them if need be."""
+        return checkpoint_folder(self.source.path, self.source.revision, _SMALL_FILES)
 
 
 @dataclass(frozen=True)
@@ -90,6 +81,8 @@ def find_base(adapter: StoredAdapter, name: str | None, *, trust_remote_code: bo
         with torch.device("meta"):
             skeleton = AutoModelForImageTextToText.from_config(config, trust_remote_code=trust_remote_code)
     projections = adapted.find_sites(skeleton).projections
+    if not stored_quantization(skeleton.config):
+        source = replace(source, quantize=adapter.quantize)
     return BaseModel(source, config, projections, skeleton.num_parameters(), loaded_names(skeleton), adds_towers)
 
 
@@ -131,7 +124,8 @@ def _load(base: BaseModel) -> PreTrainedModel:
     if base.adds_towers:
         options = {"dtype": torch.float32, "use_kernels": False, **base.source.hub_options}
         return AutoModelForImageTextToText.from_pretrained(base.source.path, **options)
-    return load_model(base.source, torch.device("cpu")).float()  # MXFP4 experts arrive as bf16
+    unpacked = replace(base.source, keep_packed=False)  # PEFT adapts only plain stacks
+    return load_model(unpacked, torch.device("cpu")).float()  # MXFP4 experts arrive as bf16
 
 
 @torch.no_grad()

@@ -12,6 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_adapter_arguments(parser)
     add_out_argument(parser)
     parser.add_argument("--float32", action="store_true", help="write fp32 weights, which keep a small update")
+    parser.add_argument(
+        "--stored-experts",
+        action="store_true",
+        help="if model.quantize rounded the experts in training, add the update to them as they are stored instead",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -21,12 +26,14 @@ def run(arguments: argparse.Namespace) -> int:
     out = vacant_out_folder(arguments)
     adapter, base = open_adapter(arguments)
     weights = decode_adapter(adapter, base.projections)
+    quantize = None if arguments.stored_experts else base.source.quantize
     stats = merge_adapter(
         weights,
         base.projections,
         base.checkpoint_folder(),
         out,
         as_float32=arguments.float32,
+        quantize=quantize,
         base_model=base.source.path,
         chat_template=adapter.chat_template,
         training=adapter.training,
@@ -39,7 +46,11 @@ def run(arguments: argparse.Namespace) -> int:
     if not any(out.glob("tokenizer*")):
         show("The base's folder has no tokenizer to copy. Add one before you serve this.")
     if getattr(base.config, "quantization_config", None):
-        show("The MXFP4 experts are no longer quantised: rounding them again would erase the update.")
+        show("The weights are no longer quantised: rounding them again would erase the update.")
+    if quantize:
+        show(f"The experts have the {quantize} values that the adapter was trained on, stored unpacked.")
+    elif method := adapter.quantize:
+        show(f"warning: the adapter was trained on experts rounded to {method}, so this is not quite that model.")
     if not stats.update_squared:
         show("warning: the adapter's update is zero, so this is the base model.")
         return 0

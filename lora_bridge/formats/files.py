@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -45,6 +45,14 @@ class StoredAdapter:
         """How it was trained, as recipe values by dotted key. It is empty if the writer kept no record."""
         record = (self.metadata or {}).get("training")
         return record if isinstance(record, dict) else {}
+
+    @property
+    def quantize(self) -> Literal["nf4", "fp8"] | None:
+        """The format to which its base's experts were rounded in training, if they were."""
+        method = self.training.get("model.quantize")
+        if method not in (None, "nf4", "fp8"):
+            raise UserError(f"The adapter was trained on experts in {method!r}, which is unknown. Upgrade lora_bridge.")
+        return method
 
     def with_training(self, record: dict[str, Any] | None) -> "StoredAdapter":
         return replace(self, metadata={**(self.metadata or {}), "training": record}) if record else self

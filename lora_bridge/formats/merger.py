@@ -17,6 +17,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.families import Family
 from lora_bridge.formats.names import ProjectionIndex, TensorLocation
 from lora_bridge.formats.reshaping import split_gate_up
+from lora_bridge.quant.methods import part_rows, round_in_place
 from lora_bridge.spec import Projection, Role
 
 # Quantised weights are recognised too, so that callers can refuse them and not pass them on unmerged.
@@ -71,18 +72,18 @@ class Merger:
         self._index = ProjectionIndex(projections or [factors.projection for factors in weights.values()], family)
         self._transposed = family.transposes_experts
         for key, shape in (shapes or {}).items():
-            if (shown := _shows_transposed(self._locate_any(key), shape)) is not None:
+            if (shown := _shows_transposed(self.locate_any(key), shape)) is not None:
                 self._transposed = shown
                 break
 
     def locate(self, key: str) -> TensorLocation | None:
         """Returns the part of an adapted projection that the checkpoint's `key` holds, or None if it gets no update."""
-        location = self._locate_any(key)
+        location = self.locate_any(key)
         return location if location and location.projection.name in self._weights else None
 
     def keys_of(self, role: Role, keys: Iterable[str]) -> list[str]:
         """Returns those of a checkpoint's `keys` that hold a projection with this role, adapted or not."""
-        return [key for key in keys if (found := self._locate_any(key)) and found.projection.role == role]
+        return [key for key in keys if (found := self.locate_any(key)) and found.projection.role == role]
 
     def expected_shape(self, location: TensorLocation) -> tuple[int, ...]:
         """Returns the shape that the checkpoint's tensor for `location` should have."""
@@ -97,11 +98,7 @@ class Merger:
         if (location := self.locate(key)) is None:
             return
         a_ERI, b_EOR = (factor.to(tensor.device) for factor in self._factors(location))
-        weight_EOI = tensor if tensor.dim() == 3 else tensor[None]
-        shown = _shows_transposed(location, tensor.shape)
-        is_transposed_stack = tensor.dim() == 3 and (self._transposed if shown is None else shown)
-        if is_transposed_stack or location.projection.stores_inputs_first:
-            weight_EOI = weight_EOI.mT
+        weight_EOI = self._as_stack(location, tensor)
         shape = (len(a_ERI), b_EOR.shape[1], a_ERI.shape[2])
         if weight_EOI.shape != shape:
             raise UserError(f"Cannot merge the adapter into {key}: it is {list(tensor.shape)}, not {list(shape)}.")
@@ -118,7 +115,24 @@ class Merger:
                 if stats is not None:
                     stats.add(update_OI, weight_OI - before_OI)
 
-    def _locate_any(self, key: str) -> TensorLocation | None:
+    def round_experts(self, key: str, tensor: Tensor, method: str) -> None:
+        """If `key` holds experts, adapted or not, gives `tensor` the values that `model.quantize=method` trains on."""
+        location = self.locate_any(key)
+        if location is not None and location.projection.num_experts:
+            rows = part_rows(location.projection.leaf, location.projection.out_features)
+            round_in_place(self._as_stack(location, tensor), method, rows)
+
+    def _as_stack(self, location: TensorLocation, tensor: Tensor) -> Tensor:
+        """Views a stored tensor as [E, O, I]."""
+        weight_EOI = tensor if tensor.dim() == 3 else tensor[None]
+        shown = _shows_transposed(location, tensor.shape)
+        is_transposed_stack = tensor.dim() == 3 and (self._transposed if shown is None else shown)
+        if is_transposed_stack or location.projection.stores_inputs_first:
+            weight_EOI = weight_EOI.mT
+        return weight_EOI
+
+    def locate_any(self, key: str) -> TensorLocation | None:
+        """Returns the part of a projection, adapted or not, that the checkpoint's `key` holds."""
         location = self._index.locate(_WEIGHT_SUFFIX.sub("", key))
         return location or self._index.locate(_WEIGHT_SUFFIX.sub("", self._loaded_name(key)))
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -28,6 +29,7 @@ def merge_adapter(
     folder: Path,
     *,
     as_float32: bool = False,
+    quantize: str | None = None,
     base_model: str | None = None,
     chat_template: str | None = None,
     training: dict[str, Any] | None = None,
@@ -37,6 +39,7 @@ def merge_adapter(
     """Writes the checkpoint in `base`, with `weights` added, to the new `folder`, and returns the rounding error.
 
     `base_model` and the `training` record are for the model card. `chat_template` replaces the base's.
+    With `quantize`, the experts are first rounded to that format, as they were in training.
     `loaded_name` is as for `Merger`.
     """
     require_vacant(folder)
@@ -46,15 +49,18 @@ def merge_adapter(
     unties = any(factors.projection.spans_vocabulary for factors in weights.values())
     if unties:
         untie_tensors(checkpoint, merger, projections)
-    _check_every_update_fits(checkpoint, merger, weights)
+    changed = [p for p in projections if p.name in weights or (quantize and p.num_experts)]
+    _check_every_change_fits(checkpoint, merger, changed)
     shards = checkpoint.output_shards(as_float32=as_float32)
     stats = MergeErrorStats()
     total_bytes = 0
 
     def merged(key: str) -> Tensor:
-        tensor = checkpoint.read(key)
+        tensor = checkpoint.read(key, torch.float32 if as_float32 else torch.bfloat16)
         if as_float32 and tensor.is_floating_point():
             tensor = tensor.float()
+        if quantize:
+            merger.round_experts(key, tensor, quantize)
         if merger.locate(key):
             merger.add_update(key, tensor, stats)
             matrices = tensor if tensor.dim() == 3 else [tensor]  # a mask of a whole stack would be large
@@ -84,11 +90,12 @@ def merge_adapter(
     return stats
 
 
-def _check_every_update_fits(checkpoint: BaseCheckpoint, merger: Merger, weights: AdapterWeights) -> None:
-    """Refuses, before anything is written, a checkpoint that does not hold each adapted weight once and in floats."""
+def _check_every_change_fits(checkpoint: BaseCheckpoint, merger: Merger, changed: Sequence[Projection]) -> None:
+    """Refuses, before anything is written, a checkpoint that does not hold each changed weight once and in floats."""
+    by_name = {projection.name: projection for projection in changed}
     covered: Counter[str] = Counter()
     for key, stored in checkpoint.tensors.items():
-        if (location := merger.locate(key)) is None:
+        if (location := merger.locate_any(key)) is None or location.projection.name not in by_name:
             continue
         shape = merger.expected_shape(location)
         if stored.shape != shape or stored.dtype not in FLOAT_BYTES:
@@ -97,8 +104,7 @@ def _check_every_update_fits(checkpoint: BaseCheckpoint, merger: Merger, weights
                 f"floats of shape {list(shape)}. Name an unquantised checkpoint with --base-model."
             )
         covered[location.projection.name] += math.prod(shape)
-    for name, factors in weights.items():
-        projection = factors.projection
+    for name, projection in by_name.items():
         if covered[name] != max(projection.num_experts, 1) * projection.out_features * projection.in_features:
             raise UserError(
                 f"{checkpoint.folder} does not hold {name} once and whole under a name that we know. "
