@@ -27,6 +27,11 @@ def run(arguments: argparse.Namespace) -> int:
     format = arguments.format or (adapter.metadata or {}).get("format", "peft")
     name = consumer_for(format).name
     verdict = verify_adapter(adapter, format, base.projections, base.config)
+    if adapter.quantize:
+        verdict.notes.append(
+            f"It was trained on experts rounded to {adapter.quantize} (model.quantize). {name} will apply it to the "
+            "base as stored, which is close but not the same. `lora-bridge merge` writes the model that was trained."
+        )
     if format == "peft":
         _add_logit_comparison(verdict, base, arguments)
     show(f"{arguments.adapter}: {len(adapter.tensors)} tensors, for {base.source.path}")
