@@ -20,6 +20,8 @@ from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.families import family_of
+from lora_bridge.models.huggingface.stacks import stack_slots
+from lora_bridge.quant.methods import round_in_place
 from lora_bridge.spec import Projection
 
 
@@ -37,6 +39,9 @@ class Oracle:
         )
         self._model.eval().requires_grad_(False)
         self._model.get_input_embeddings().padding_idx = None  # It would hide that token's gradient.
+        if source.quantize:
+            for name, slot in stack_slots(self._model).items():
+                round_in_place(slot.oriented(self._model.get_parameter(name)), source.quantize, slot.part_rows)
         self._num_experts = max(projection.num_experts for projection in projections)
 
     def distributions(self, sample: Sample, weights: AdapterWeights, temperature: float) -> Tensor:
