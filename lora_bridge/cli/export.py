@@ -61,6 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     show(f"Wrote {len(weights)} projections to {out}. To use it:")
     show(textwrap.indent(usage, "  "))
+    if adapter.quantize:
+        show(f"It was trained on experts rounded to {adapter.quantize}. `merge` writes exactly that model.")
     return 0
 
 
