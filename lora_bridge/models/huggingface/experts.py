@@ -5,6 +5,7 @@ and output features of either projection.
 """
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.grouped import LowRank
 from lora_bridge.models.huggingface.activation import activate
+from lora_bridge.models.huggingface.chunking import in_token_chunks
 from lora_bridge.ops.dispatch import Dispatch
 from lora_bridge.ops.frozen import PackedStack, decode_kernel, frozen_gemm
 
@@ -45,6 +47,7 @@ def use_grouped_experts(experts: Any) -> None:
         return
     ExpertsInterface.register(_IMPLEMENTATION, grouped_forward)
     experts.adapter = nn.ModuleDict()
+    experts.chunk_tokens = None
     # A config of its own: `generate` and `set_experts_implementation` switch the model's, and would drop adapters.
     experts.config = copy.copy(experts.config)
     experts.config._experts_implementation_internal = _IMPLEMENTATION
@@ -59,6 +62,10 @@ def grouped_forward(experts: Any, hidden_NH: Tensor, chosen_NK: Tensor, gates_NK
     # torch.compile cannot trace a grouped GEMM in every dtype, and would compile anew for each routing.
     if torch.compiler.is_compiling():
         return torch.compiler.disable(grouped_forward)(experts, hidden_NH, chosen_NK, gates_NK)
+    return in_token_chunks(partial(_run_experts, experts), experts.chunk_tokens, hidden_NH, chosen_NK, gates_NK)
+
+
+def _run_experts(experts: Any, hidden_NH: Tensor, chosen_NK: Tensor, gates_NK: Tensor) -> Tensor:
     (up_key, up_EOI), (_, down_EOI) = expert_weights(experts).items()
     dispatch = Dispatch.of(chosen_NK, gates_NK, up_EOI.shape[0], hidden_NH.dtype)
     groups = dispatch.groups
