@@ -15,6 +15,7 @@ from lora_bridge.engines.base import PLAIN_SCORING, Engine
 from lora_bridge.engines.batching import Batch, split_micro_batches
 from lora_bridge.engines.huggingface.forward_check import check_causal, check_forward, check_head
 from lora_bridge.engines.huggingface.loading import output_head, prepare_model
+from lora_bridge.engines.huggingface.offload import offload_checkpoints
 from lora_bridge.engines.huggingface.optimizer import TorchOptimizer
 from lora_bridge.engines.huggingface.packing import Pack, pack_samples
 from lora_bridge.engines.huggingface.padding import PaddedForward
@@ -28,6 +29,7 @@ from lora_bridge.models.huggingface.language_model import decoder_of
 from lora_bridge.models.huggingface.packed import packed_forward, use_patterns
 from lora_bridge.models.huggingface.rope import RopeByLength
 from lora_bridge.models.huggingface.routing import replayed_routes
+from lora_bridge.models.huggingface.stacks import chunk_experts
 from lora_bridge.ops.registry import FastPath, run_check, runs_anywhere
 from lora_bridge.sampling.protocol import Completion, Decoding, Request, Sampler
 from lora_bridge.sampling.sampler import LocalSampler
@@ -59,6 +61,10 @@ class TransformersEngine(Engine):
         self._padded = self._padded_forward_if_needed()
         if settings.recompute:
             _enable_recompute(model)
+            if settings.offload_activations:
+                offload_checkpoints(_recomputable_layers(model))
+        if settings.expert_chunk_tokens:
+            chunk_experts(model, settings.expert_chunk_tokens)
 
     def release_sampler(self) -> None:
         self._sampler = None
