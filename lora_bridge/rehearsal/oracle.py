@@ -20,8 +20,7 @@ from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.families import family_of
-from lora_bridge.models.huggingface.stacks import stack_slots
-from lora_bridge.quant.methods import round_in_place
+from lora_bridge.quant.methods import part_rows, round_in_place
 from lora_bridge.spec import Projection
 
 
@@ -39,9 +38,10 @@ class Oracle:
         )
         self._model.eval().requires_grad_(False)
         self._model.get_input_embeddings().padding_idx = None  # It would hide that token's gradient.
-        if source.quantize:
-            for name, slot in stack_slots(self._model).items():
-                round_in_place(slot.oriented(self._model.get_parameter(name)), source.quantize, slot.part_rows)
+        for projection in projections:
+            if source.quantize and projection.num_experts:
+                stack_EOI = self._oriented(projection.name, self._model.get_parameter(projection.name))
+                round_in_place(stack_EOI, source.quantize, part_rows(projection.leaf, projection.out_features))
         self._num_experts = max(projection.num_experts for projection in projections)
 
     def distributions(self, sample: Sample, weights: AdapterWeights, temperature: float) -> Tensor:
@@ -63,13 +63,17 @@ class Oracle:
         for name, factors in weights.items():
             update = factors.plan.scale * factors.b @ factors.a
             if factors.projection.num_experts:
-                experts = self._model.get_submodule(name.rpartition(".")[0])
-                is_transposed = getattr(experts, "is_transposed", family_of(self._model.config).transposes_experts)
-                merged[name] = self._model.get_parameter(name) + (update.mT if is_transposed else update)
+                merged[name] = self._model.get_parameter(name) + self._oriented(name, update)
             else:
                 update = update.T if factors.projection.stores_inputs_first else update
                 merged[f"{name}.weight"] = self._model.get_parameter(f"{name}.weight") + update
         return merged
+
+    def _oriented(self, name: str, stack: Tensor) -> Tensor:
+        """Transposes `stack` if the model holds the experts called `name` with their input features first."""
+        experts = self._model.get_submodule(name.rpartition(".")[0])
+        is_transposed = getattr(experts, "is_transposed", family_of(self._model.config).transposes_experts)
+        return stack.mT if is_transposed else stack
 
 
 class _FixedRoutes(TorchFunctionMode):

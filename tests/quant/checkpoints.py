@@ -80,7 +80,8 @@ def rounded_model(path, method):
     model = stock_model(path)
     for name, stack in model.named_parameters():
         if stack.dim() == 3 and ".experts." in name:
-            stack_EOI = stack.mT if model.get_submodule(name.rpartition(".")[0]).is_transposed else stack
+            experts = model.get_submodule(name.rpartition(".")[0])
+            stack_EOI = stack.mT if getattr(experts, "is_transposed", True) else stack  # Llama 4's do not say
             for part in stack_EOI.chunk(2 if name.endswith("gate_up_proj") else 1, dim=1):
                 block = torch.tensor(part.shape[1:]).gcd(torch.tensor(128)).tolist()
                 part.copy_(nearest_nf4(part) if method == "nf4" else to_fp8(part, block)[2])

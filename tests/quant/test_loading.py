@@ -18,8 +18,8 @@ from tests.support.ranks import Ranks
 from tests.tiny_models import plain_logprobs, ragged_samples, relative_error, sft_loss, worst_error
 
 # One tensor for each expert, under two sets of names; stacks, renamed and tied; transposed stacks; experts with no
-# gate; a language model inside a multimodal checkpoint; and dense layers before the experts.
-LAYOUTS = ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "nemotron_h", "qwen3_5_moe", "deepseek_v3"]
+# gate; a language model inside a multimodal checkpoint; dense layers before the experts; and Llama 4's own block.
+LAYOUTS = ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "nemotron_h", "qwen3_5_moe", "deepseek_v3", "llama4_text"]
 
 
 def assert_same_weights(ours, stock):
@@ -64,7 +64,10 @@ def test_every_layout_is_quantised_as_it_loads(family, tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("family", "method"), [("qwen3_moe", "nf4"), ("gpt_oss", "fp8")])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [("qwen3_moe", "nf4"), ("gpt_oss", "fp8"), pytest.param("qwen3_next", "nf4", marks=pytest.mark.slow)],
+)
 def test_quantised_experts_train_and_sample_as_the_dequantised_model(family, method, device, tmp_path):
     path = write_plain(tmp_path, family, hidden_size=64)
     source = ModelSource(path, torch.float32, quantize=method)
