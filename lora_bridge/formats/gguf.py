@@ -86,7 +86,7 @@ def gguf_usage(folder: str, base_model: str | None, training: Mapping[str, Any],
         "# In a checkout of llama.cpp, unless you have a GGUF of the base to copy there:",
         shlex.join(["python", "convert_hf_to_gguf.py", *source, "--outfile", base_file]),
         shlex.join(chat),
-        "# Ollama's newest releases refuse adapters. For those, merge it first: see docs/formats.md.",
+        "# Ollama's newest releases refuse adapters. For those, merge it first: see docs/gguf.md.",
         shlex.join(["ollama", "create", "my-model", "--file", modelfile]),
     ]
     if has_template or template_args:

@@ -23,8 +23,7 @@ from lora_bridge.planning.settings import model_source
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.sampling.protocol import Completion, Decoding, Request
 from lora_bridge.tasks.model_limits import num_positions
-from lora_bridge.trainer.building import _load_engine as load_engine
-from lora_bridge.trainer.building import load_tokenizer
+from lora_bridge.trainer.building import load_engine, load_tokenizer
 from lora_bridge.trainer.trained_adapter import TrainedAdapter
 
 

@@ -78,7 +78,7 @@ def build_task(recipe: Recipe) -> Task:
 def build_engine(recipe: Recipe, name: EngineName) -> Engine:
     """Loads the recipe's model, and gives it the recipe's adapter as the default one."""
     init = _plan_default_adapter(recipe)
-    engine = _load_engine(recipe, name)
+    engine = load_engine(recipe, name)
     engine.add_adapter(DEFAULT_ADAPTER, init)
     if any(projection.num_experts and projection.name in init.plans for projection in engine.projections):
         dtype = matmul_dtype(engine.device, model_source(recipe.model).dtype)
@@ -105,7 +105,7 @@ def _plan_default_adapter(recipe: Recipe) -> AdapterInit:
     return init
 
 
-def _load_engine(recipe: Recipe, name: EngineName) -> Engine:
+def load_engine(recipe: Recipe, name: EngineName) -> Engine:
     settings = engine_settings(recipe)
     source = model_source(recipe.model)
     if launch_rank() != 0 or not sys.stderr.isatty():

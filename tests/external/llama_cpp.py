@@ -46,7 +46,7 @@ def checkout():
 
 def convert(folders):
     """Writes FOLDER/base.gguf in fp32 for each model, in one other process, which imports the converter's own gguf."""
-    paths = python_path(checkout() / "gguf-py", installed("sentencepiece", "sentencepiece"))
+    paths = python_path(installed("sentencepiece", "sentencepiece"))
     subprocess.run([sys.executable, "-m", __name__, *folders], check=True, env=os.environ | paths)
 
 
@@ -63,7 +63,7 @@ def last_logits(base, prompt, adapter=None):
 
 
 def _convert_here(folders):
-    sys.path.append(str(checkout()))  # Last, since it has a `tests` of its own.
+    sys.path[:0] = [str(checkout() / "gguf-py"), str(checkout())]  # Only now, since each has a `tests` of its own.
     import convert_hf_to_gguf
     from conversion.base import TextModel
 

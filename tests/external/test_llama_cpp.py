@@ -14,15 +14,26 @@ from tests.tiny_models import randomise_b, tiny_model
 
 FAMILIES = [name for name, family in all_families().items() if family.gguf]
 PROMPTS = ["Two lighthouses, one keeper.", "Why?"]
-# Only untied embeddings can take an adapter in llama.cpp.
-CHANGES = {"tie_word_embeddings": False}
+# llama.cpp takes only the head sizes that the real Qwen2 and OLMoE have. It also rounds the ends of YaRN's ramp, which
+# gpt-oss's config does not: that alone moves the base's logits by 2e-3, and would hide a small fault.
+YARN = {"rope_type": "yarn", "rope_theta": 150000.0, "factor": 32.0, "original_max_position_embeddings": 4096}
+CHANGES = {
+    "gpt_oss": {"rope_parameters": YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": True}},
+    "qwen2": {"head_dim": 4},
+    "olmoe": {"num_key_value_heads": 8},
+}
+
+
+def untied_model(family):
+    """Only untied embeddings can take an adapter in llama.cpp."""
+    return tiny_model(family, tie_word_embeddings=False, **CHANGES.get(family, {}))
 
 
 @pytest.fixture(scope="module")
 def bases(tmp_path_factory):
     root = tmp_path_factory.mktemp("bases")
     for family in FAMILIES:
-        tiny_model(family, **CHANGES).save_pretrained(root / family)
+        untied_model(family).save_pretrained(root / family)
         byte_tokenizer().save_pretrained(root / family)
     llama_cpp.convert([root / family for family in FAMILIES])
     return root
@@ -52,7 +63,7 @@ def spec_for(family, model, experts):
 )
 def test_logits_with_the_adapter_match_as_closely_as_the_bases(family, experts, bases, tmp_path):
     base = bases / family / "base.gguf"
-    model = tiny_model(family, **CHANGES)
+    model = untied_model(family)
     inject(model, spec_for(family, model, experts))
     with torch.no_grad():  # The embeddings' adapter starts with A at zero.
         model.get_input_embeddings().adapter.lora_a.normal_(generator=torch.Generator().manual_seed(0))

@@ -201,7 +201,7 @@ def test_the_rest_of_a_fused_layer_is_filled_with_zeros_that_do_not_come_back(fo
         ("qwen2_moe", {}, "vllm", "qwen2_moe.*lora-bridge merge"),
         ("qwen2_moe", {"targets": ["mlp"]}, "sglang", "qwen2_moe.*lora-bridge merge"),
         ("llama", {"rank": 513}, "vllm", "up to 512"),
-        ("llama", {}, "gguf", "peft, vllm, sglang"),
+        ("llama", {}, "onnx", "peft, vllm, sglang"),
     ],
 )
 def test_what_cannot_be_served_is_refused_before_anything_is_written(name, options, format, message, tmp_path):
