@@ -72,6 +72,7 @@ LAYOUTS = {name: layout for name, layout in LAYOUTS.items() if HAS_BRIDGE or not
 EVERYTHING = {"targets": ["all-linear", "router", "embeddings", "head"]}
 _TP_EP = {"tp": 2, "ep": 2}
 _FOUR_LAYERS = {"layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"]}
+_FOUR_LAYERS |= {"rms_norm_eps": 1e-3}  # DeltaNet normalises outputs near zero, which magnifies rounding at each layer.
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
 _YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
 # These load through Bridge, and are also compared with stock transformers. `qwen3_5_moe` has its vision tower.

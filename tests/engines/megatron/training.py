@@ -14,6 +14,7 @@ from lora_bridge.engines.megatron.engine import MegatronEngine
 from lora_bridge.engines.megatron.loading import load_chunks
 from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.engines.protocol import EngineSettings, ModelSource, Scoring
+from lora_bridge.families import family_named
 from lora_bridge.models.adapted import adapters_of
 from tests.engines.megatron.by_hand import build_chunks
 from tests.support.ranks import HAS_BRIDGE
@@ -29,6 +30,11 @@ def shared_folder():
 
 def reference_model(layout):
     model = tiny_model(layout.family, **{"num_hidden_layers": 4 if layout.parallel.get("pp") else 2, **layout.model})
+    if family_named(layout.family).delta_net_inputs:
+        # These norms add 1 to their weights. At a gain of 2, one rounding error moves stock gradients by 7e-5.
+        for name, parameter in model.named_parameters():
+            if "norm" in name and "linear_attn" not in name:
+                parameter.data -= 1
     if layout.starve:
         for layer in model.model.layers:
             layer.mlp.router.bias.data[:2] += 50
