@@ -59,21 +59,27 @@ def _pick(recipe: Recipe, config: PretrainedConfig) -> tuple[EngineName, str]:
         return "transformers", f"{keys[0]} needs it"
     if not recipe.megatron.overlap_grad_reduce:
         return "transformers", "the layout needs no other"
-    if has_bridge() and family_of(config).trains_on_megatron and not transformer_engine_fault():
+    if has_bridge() and not _megatron_refusal(config) and not transformer_engine_fault():
         return "megatron", "megatron.overlap_grad_reduce is set"
     return "transformers", "Megatron cannot run this here, so megatron.overlap_grad_reduce has no effect"
 
 
 def _check_megatron(config: PretrainedConfig, megatron: MegatronSettings) -> None:
     """Refuses a family, a parallel layout or an installation that the Megatron engine cannot run."""
-    if not family_of(config).trains_on_megatron:
-        names = [name for name, family in all_families().items() if family.trains_on_megatron]
-        raise UserError(
-            f"The Megatron engine trains {', '.join(names)}, not {config.model_type}. "
-            "Use engine=transformers, with no parallel sizes."
-        )
+    if refusal := _megatron_refusal(config):
+        raise UserError(f"{refusal}. Use engine=transformers, with no parallel sizes.")
     check_layout(megatron, ModelShape.from_config(config), launch_size(), old_core=_is_old_core())
     require_bridge()
+
+
+def _megatron_refusal(config: PretrainedConfig) -> str | None:
+    """Says why the Megatron engine cannot train this model at any layout, if it cannot."""
+    family = family_of(config)
+    if not family.trains_on_megatron:
+        names = dict.fromkeys(each.model_type for each in all_families().values() if each.trains_on_megatron)
+        return f"The Megatron engine trains {', '.join(names)}, not {config.model_type}"
+    reason = family.megatron_unsupported_reason(config.get_text_config())
+    return reason and f"The Megatron engine cannot train this {config.model_type}: {reason}"
 
 
 def _is_old_core() -> bool:

@@ -17,6 +17,7 @@ from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape, 
 from lora_bridge.planning import capacity, engine_choice, installation
 from lora_bridge.planning.known_models import known_config
 from lora_bridge.recipe import load_recipe
+from tests.tiny_models import tiny_config
 
 GPT_OSS, QWEN_MOE, DENSE = (
     ModelShape.from_config(known_config(name))
@@ -42,6 +43,30 @@ GPT_OSS, QWEN_MOE, DENSE = (
 def test_the_cause_and_a_way_out_are_named(model, ranks, layout, message):
     with pytest.raises(UserError, match=message):
         check_layout(MegatronSettings(**layout), model, ranks)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "overrides", "message"),
+    [
+        ("qwen3_5_moe", {}, ["parallel.tp=2", "parallel.cp=4"], "4 key heads of Gated DeltaNet.*parallel.tp=1"),
+        ("qwen3_next", {"shared_expert_intermediate_size": 9}, ["parallel.tp=2"], "shared expert's width of 9"),
+        ("glm4_moe", {"intermediate_size": 25}, ["parallel.tp=2"], "MLP width of 25"),
+        ("glm4_moe", {"norm_topk_prob": False}, [], "norm_topk_prob=False.*Use engine=transformers"),
+        ("glm4_moe", {"n_shared_experts": 2}, [], "builds one shared expert"),
+        ("deepseek_v3", {"num_experts_per_tok": 3}, [], "by their best 3 scores"),
+        ("deepseek_v3", {"rope_interleave": False}, [], "rope_interleave=False"),
+        ("qwen3_next", {"mlp_only_layers": [0]}, [], "layers with a dense MLP"),
+        ("qwen3_5_moe", {"attention_bias": True}, [], "attention_bias=True"),
+    ],
+)
+def test_what_megatron_cannot_do_in_the_newer_families_is_refused_from_the_config(
+    machine, tmp_path, family, changes, overrides, message
+):
+    machine(gpu=False, bridge=True, ranks=8)
+    tiny_config(family, **changes).save_pretrained(tmp_path)
+    recipe = load_recipe("qwen3-30b-a3b-sft", [f"model.path={tmp_path}", "engine=megatron", *overrides])
+    with pytest.raises(UserError, match=message):
+        engine_choice.choose_engine(recipe, rehearse=True)
 
 
 def test_what_megatron_core_0_16_gets_wrong_is_refused_only_there():

@@ -77,7 +77,8 @@ def _check_delta_net_kernels(provider: Any) -> None:
 
     if not HAVE_FLA:
         raise UserError(
-            "On Megatron, this model's Gated DeltaNet needs FLA's kernels. Run `pip install flash-linear-attention`."
+            "On Megatron, this model's Gated DeltaNet needs FLA's kernels, in a release that Megatron-Bridge takes. "
+            "Run: pip install 'flash-linear-attention<0.6.1'"
         )
     if provider.deterministic_mode or provider.gdn_kernel_backend == "torch":
         raise UserError(

@@ -23,7 +23,7 @@ class Layout:
 
     @property
     def runs_on_gpus(self):
-        """The comparisons are in fp32, in which neither TE's context-parallel attention nor FLA's kernels compute."""
+        """The comparisons are in fp32, for which TE has no attention under CP, and FLA's matmuls round to TF32."""
         return self.parallel.get("cp", 1) == 1 and family_named(self.family).delta_net_inputs is None
 
 

@@ -31,14 +31,24 @@ LAYOUTS = {
     "pp2": ("megatron", "qwen3_moe", {"pp": 2}, True, "dr_grpo"),
     "cp2": ("megatron", "qwen3_moe", {"cp": 2}, "selective", "gspo"),
 }
+# These also have a dense first layer, a choice of groups, or a vision tower and a config for each layer.
+SLOW_LAYOUTS = {
+    "qwen3_5_moe-tp2+ep2": ("megatron", "qwen3_5_moe", {"tp": 2, "ep": 2}, True, "grpo"),
+    "qwen3_next-cp2": ("megatron", "qwen3_next", {"cp": 2}, False, "dapo"),
+    "deepseek_v3-tp2+ep2": ("megatron", "deepseek_v3", {"tp": 2, "ep": 2}, False, "grpo"),
+    "glm4_moe-pp2": ("megatron", "glm4_moe", {"pp": 2}, True, "grpo"),
+}
+LAYOUTS |= SLOW_LAYOUTS
 
 
-def with_random_routes(groups):
+def with_random_routes(groups, projections):
     """Gives the samples routes that no router would choose, which exposes an engine that misplaces them."""
     random = np.random.default_rng(0)
+    experts = [each.num_experts for each in projections if each.num_experts and each.leaf == "down_proj"]
 
     def routed(sample):
-        return replace(sample, routes=random.random((len(sample) - 1, 2, 4)).argsort()[..., :2].astype(np.int16))
+        scores = random.random((len(sample) - 1, len(experts), experts[0]))
+        return replace(sample, routes=scores.argsort()[..., :2].astype(np.int16))
 
     return [[replace(episode, sample=routed(episode.sample)) for episode in group] for group in groups]
 
@@ -51,11 +61,15 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW_LAYOUTS else name for name in LAYOUTS]
+)
 def test_a_layout_equals_one_process(folder, name):
     on_megatron = LAYOUTS[name][0] == "megatron"
     if on_megatron and not HAS_BRIDGE:
         pytest.skip("needs Megatron-Bridge")
+    if name in SLOW_LAYOUTS:
+        save_model(folder / LAYOUTS[name][1], LAYOUTS[name][1])
     Ranks(2, prepare=MEGATRON if on_megatron else TRANSFORMERS).run(compare_with_one_process, folder, name)
 
 
@@ -77,7 +91,7 @@ def compare_with_one_process(folder, name):
     for each in (engine, oracle):
         each.add_adapter("start", reference)
     groups = fixed_groups(oracle)
-    for given, start in ((groups, None), (with_random_routes(groups), "start"), (groups[:1], None)):
+    for given, start in ((groups, None), (with_random_routes(groups, engine.projections), "start"), (groups[:1], None)):
         actual, expected = (Learner(recipe, each, start).learn(given, 1e-2) for each in (engine, oracle))
         assert actual == pytest.approx(expected, rel=1e-4), (name, actual, expected)
         # AdamW's first moments are a weighted sum of the gradients so far.
