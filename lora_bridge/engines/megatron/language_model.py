@@ -10,8 +10,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
-from transformers import PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from lora_bridge.errors import UserError
 
@@ -77,8 +76,8 @@ def _check_delta_net_kernels(provider: Any) -> None:
 
     if not HAVE_FLA:
         raise UserError(
-            "On Megatron, this model's Gated DeltaNet needs FLA's kernels, in a release that Megatron-Bridge takes. "
-            "Run: pip install 'flash-linear-attention<0.6.1'"
+            "On Megatron, this model's Gated DeltaNet needs flash-linear-attention, in a release that megatron-core "
+            "can import. Run `lora-bridge install megatron`."
         )
     if provider.deterministic_mode or provider.gdn_kernel_backend == "torch":
         raise UserError(
@@ -93,7 +92,7 @@ def _language_bridge(bridge: "AutoBridge") -> "AutoBridge":
     if not _is_multimodal(config):
         return bridge
     text_config = deepcopy(config.get_text_config())
-    text_config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[text_config.model_type]]
+    text_config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(text_config)].__name__]
     text_config.tie_word_embeddings = config.tie_word_embeddings
     return type(bridge).from_hf_config(text_config)
 

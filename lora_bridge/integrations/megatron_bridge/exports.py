@@ -15,6 +15,7 @@ from lora_bridge.distributed import collective_device
 from lora_bridge.errors import UserError
 from lora_bridge.families import family_of
 from lora_bridge.formats.merger import Merger
+from lora_bridge.formats.names import with_language_prefix
 from lora_bridge.integrations.hooks import intercept
 from lora_bridge.integrations.megatron_bridge.optimizer import leave_out_stub_optimizers
 from lora_bridge.integrations.megatron_bridge.stream import adapter_tensors, export_target_of, megatron_name
@@ -76,6 +77,9 @@ def _export_adapter_weights(original: Callable[..., Any], call: dict[str, Any]) 
         return model_bridge.HFWeightTuple(key, tensor)
 
     tensors = adapter_tensors(weights, target, _config(pretrained))
+    if target.format == "bridge":  # Its keys are the checkpoint's. A server's format has the server's own prefix.
+        prefix = _language_prefix(pretrained)
+        tensors = ((with_language_prefix(key, prefix), tensor) for key, tensor in tensors)
     return (item(key, tensor.to(device, dtype)) for key, tensor in tensors)
 
 
@@ -159,6 +163,18 @@ def _config(pretrained: Any) -> PreTrainedConfig:
     return getattr(pretrained, "config", pretrained)
 
 
+def _checkpoint_keys(pretrained: Any) -> list[str]:
+    """Returns the keys of a bridge's checkpoint. A bridge that was made from a config has none."""
+    source = getattr(getattr(pretrained, "state", None), "source", None)
+    return source.get_all_keys() if source else []
+
+
+def _language_prefix(pretrained: Any) -> str:
+    """Returns what comes before `layers` in the keys of the checkpoint's language model."""
+    keys = (key for key in _checkpoint_keys(pretrained) if "language_model." in key and ".layers." in key)
+    return next((key.partition("layers.")[0] for key in keys), "model.")
+
+
 def _is_tied(pretrained: Any) -> bool:
     return getattr(_config(pretrained), "tie_word_embeddings", False)
 
@@ -170,11 +186,11 @@ def _vocabulary_layer(weights: AdapterWeights) -> str | None:
 
 def _check_names(weights: AdapterWeights, pretrained: Any) -> None:
     """Refuses an adapted projection that the checkpoint does not name, since its update would be lost unnoticed."""
-    source = getattr(getattr(pretrained, "state", None), "source", None)
-    if not source:  # a bridge made from a config has no checkpoint
+    keys = _checkpoint_keys(pretrained)
+    if not keys:
         return
     merger = Merger(weights, family_of(_config(pretrained)))
-    found = {location.projection.name for key in source.get_all_keys() if (location := merger.locate(key))}
+    found = {location.projection.name for key in keys if (location := merger.locate(key))}
     if _is_tied(pretrained):  # The checkpoint stores the head as the embeddings.
         found |= {name for name, factors in weights.items() if factors.projection.role == "head"}
     if missing := weights.keys() - found:
