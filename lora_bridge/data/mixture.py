@@ -143,7 +143,7 @@ def load_data(
 ) -> Data[Item]:
     """Returns the rows of all of the section's sources, tokenising those that are not in the cache."""
     parts = find_parts(section)
-    template = Template(section, tokenizer, stop_token_ids)
+    template = Template(section, tokenizer, stop_token_ids if row_type.is_supervised else ())
     encoder = Encoder(tokenizer)
     train = {}
     held_out = {}

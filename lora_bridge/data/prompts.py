@@ -13,6 +13,7 @@ from lora_bridge.data.examples import Question, parse_question
 from lora_bridge.data.files import without_nulls
 from lora_bridge.data.mixture import Data, load_data
 from lora_bridge.data.row_type import RowType
+from lora_bridge.data.sample import Sample
 from lora_bridge.data.splits import TOO_LONG
 from lora_bridge.data.store import Record
 from lora_bridge.data.template import Template
@@ -44,6 +45,7 @@ class _PromptRows(RowType[Question, Prompt]):
     cache_name = "prompts"
     always_reported = (TOO_LONG,)
     unused_columns = "columns that only a reward can read"
+    is_supervised = False
 
     def find_columns(self, names: tuple[str, ...], columns: ColumnsSection) -> ColumnRoles:
         return find_prompt_columns(names, columns)
@@ -68,6 +70,9 @@ class _PromptRows(RowType[Question, Prompt]):
 
     def from_record(self, token_ids: NDArray[np.int64], extra: bytes) -> Prompt:
         return Prompt(token_ids, *json.loads(extra))
+
+    def as_samples(self, item: Prompt) -> list[Sample]:
+        return [Sample(item.token_ids, np.zeros(len(item.token_ids), np.bool_))]
 
 
 PROMPT_ROWS = _PromptRows()

@@ -12,6 +12,7 @@ from lora_bridge.data.cells import Cells, is_filled
 from lora_bridge.data.columns import ColumnRoles, check_no_field_lost, has_usual_names, with_plain_names
 from lora_bridge.data.encoder import Rendered
 from lora_bridge.data.rows import RowError, check_limits, plain_name
+from lora_bridge.data.sample import Sample
 from lora_bridge.data.sources import Source
 from lora_bridge.data.store import Record
 from lora_bridge.data.template import Template
@@ -34,6 +35,8 @@ class RowType(ABC, Generic[Example, Item]):
     always_reported: tuple[str, ...]
     # What the summary calls the columns that `parse` did not read.
     unused_columns = "unused columns"
+    # False for prompts, whose answers are sampled later.
+    is_supervised = True
 
     @abstractmethod
     def find_columns(self, names: tuple[str, ...], columns: ColumnsSection) -> ColumnRoles:
@@ -57,6 +60,10 @@ class RowType(ABC, Generic[Example, Item]):
     @abstractmethod
     def from_record(self, token_ids: NDArray[np.int64], extra: bytes) -> Item:
         """Builds the task's item from a cached record."""
+
+    @abstractmethod
+    def as_samples(self, item: Item) -> list[Sample]:
+        """Returns the token sequences that the model sees of an item, for `lora-bridge preview`."""
 
     def read(self, source: Source, section: DataSection) -> Iterator[tuple[str, Example, list[str]]]:
         """Yields each row's location, such as "train.jsonl, line 7", its example and its unused columns."""

@@ -46,6 +46,9 @@ class _SftRows(RowType[Conversation | str, Sample]):
     def from_record(self, token_ids: NDArray[np.int64], extra: bytes) -> Sample:
         return Sample(token_ids, np.frombuffer(extra, np.bool_).copy())
 
+    def as_samples(self, item: Sample) -> list[Sample]:
+        return [item]
+
 
 SFT_ROWS = _SftRows()
 

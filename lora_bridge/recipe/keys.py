@@ -11,21 +11,9 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from lora_bridge.errors import UserError, did_you_mean
+from lora_bridge.recipe.other_trainers import advice_for
 from lora_bridge.recipe.schema import Recipe, Section
 from lora_bridge.recipe.yaml_text import Unquoted, guess_types, parse_yaml
-
-# What PEFT, TRL and Megatron call our keys, where the spelling alone would not lead there.
-_OTHER_TOOLS_NAMES = {
-    "r": "lora.rank",
-    "dim": "lora.rank",
-    "target_modules": "lora.targets",
-    "learning_rate": "train.lr",
-    "max_steps": "train.steps",
-    "global_batch_size": "train.batch_size",
-    "gradient_checkpointing": "train.recompute",
-    "model_name_or_path": "model.path",
-    "seq_length": "data.max_length",
-}
 
 
 @dataclass(frozen=True)
@@ -130,8 +118,10 @@ def mapping_that_holds(name: str) -> RecipeKey | None:
 
 def describe_unknown(name: str) -> str:
     """Returns the message for a key that does not exist, with the keys that may have been meant."""
-    nearest = _nearest_keys(name[:100].lower().replace("-", "_").replace(" ", "_"))
-    if nearest:
+    plain = name[:100].lower().replace("-", "_").replace(" ", "_")
+    if advice := advice_for(plain.rpartition(".")[2]):
+        return f"unknown key {name[:100]!r}. {advice}"
+    if nearest := _nearest_keys(plain):
         return f"unknown key {name[:100]!r}. Did you mean {' or '.join(map(repr, nearest))}?"
     section = name.rpartition(".")[0]
     known = [other for other in (*KEYS, *sorted(SECTIONS)) if other.rpartition(".")[0] == section]
@@ -145,8 +135,6 @@ def _nearest_keys(name: str) -> list[str]:
     section, _, leaf = name.rpartition(".")
     if same := [other for other in names if other.replace(".", "_") in (name.replace(".", "_"), leaf)]:
         return same
-    if leaf in _OTHER_TOOLS_NAMES:
-        return [_OTHER_TOOLS_NAMES[leaf]]
     if misplaced := [other for other in names if other.rpartition(".")[2] == leaf]:
         return get_close_matches(name, misplaced, n=1, cutoff=0.8) or misplaced
     neighbours = [other for other in names if other.rpartition(".")[0] == section]

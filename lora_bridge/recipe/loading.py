@@ -20,6 +20,7 @@ from lora_bridge.recipe.locations import (
     resolve_input,
     resolve_reward,
 )
+from lora_bridge.recipe.other_trainers import advice_for
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.recipe.secrets import holds_secret, redact
 from lora_bridge.recipe.yaml_text import MAX_BYTES, Unquoted, format_yaml, guess_types, parse_yaml, read_text
@@ -140,7 +141,7 @@ class _RecipeBuilder:
             value = KEYS[name].parse_override(text)
         elif text.startswith(("{", "[", "'", '"')):
             value = parse_yaml(text, where)
-        is_section = name in SECTIONS and isinstance(value, dict)
+        is_section = isinstance(value, dict) and (name in SECTIONS or _is_foreign_section(name, value))
         has_keys = is_section and not _empties_columns(name, value)
         for key, item, _ in _flatten(value, f"{name}.") if has_keys else [(name, value, 0)]:
             with self.collect_errors(where):
@@ -260,11 +261,17 @@ def _empties_columns(name: str, value: Any) -> bool:
     return name == "data.columns" and value == {}
 
 
+def _is_foreign_section(name: str, value: dict[Any, Any]) -> bool:
+    """Tells whether this is another trainer's section, such as `peft: {r: 8}`, whose keys are each worth an answer."""
+    return name not in KEYS and not mapping_that_holds(name) and any(map(advice_for, value))
+
+
 def _flatten(mapping: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any, int]]:
     """Yields the dotted name, the value and the line of each key in `mapping`, descending into sections."""
     for key, value in mapping.items():
         name = prefix + key
-        if name in SECTIONS and isinstance(value, dict) and not _empties_columns(name, value):
+        is_section = name in SECTIONS and not _empties_columns(name, value)
+        if isinstance(value, dict) and (is_section or _is_foreign_section(name, value)):
             yield from _flatten(value, f"{name}.")
         elif not (name in SECTIONS and isinstance(value, Unquoted) and value.is_null):
             yield name, value, key.line

@@ -1,16 +1,36 @@
-"""What a finished run prints last: why it ended, where its adapters are, and the command to try next."""
+"""What a finished run shows: its curves, why it ended, where its adapters are, and the command to try next."""
 
 import shlex
 from pathlib import Path
 
 from lora_bridge.console import log
+from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.run_dir.best import stop_reason
+from lora_bridge.run_dir.curves import CURVES_FILE, write_curves
 from lora_bridge.run_dir.folder import ADAPTER_FOLDER, BEST_FOLDER
 from lora_bridge.run_dir.history import newest_checkpoint
 from lora_bridge.run_dir.manifest import BestResult
 from lora_bridge.run_dir.metrics import read_metrics
+from lora_bridge.tasks import task_of
 from lora_bridge.trainer.stalls import closing_warning
+
+
+def draw_run(recipe: Recipe, best: BestResult | None) -> None:
+    """Draws the run's curves if it can. The adapter is saved by now, so nothing here may fail the run."""
+    folder = Path(recipe.output_dir)
+    steps = read_metrics(folder)
+    if not steps:
+        return
+    best_step = best.step if best and recipe.train.keeps_best else None
+    try:
+        write_curves(folder, steps, task_of(recipe).best_metric.removeprefix("eval_"), best_step)
+    except ImportError:
+        log("For a picture of the curves at the end of a run: pip install matplotlib")
+    except (OSError, ValueError, UserError) as error:
+        log(f"warning: The curves are not drawn: {error}")
+    else:
+        log(f"The curves are in {folder / CURVES_FILE}")
 
 
 def report_outcome(recipe: Recipe) -> None:

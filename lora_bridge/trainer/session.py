@@ -30,7 +30,7 @@ from lora_bridge.tasks import task_of
 from lora_bridge.tasks.protocol import Task
 from lora_bridge.trainer.building import build_engine, build_task, load_chat_template
 from lora_bridge.trainer.loop import TrainingLoop
-from lora_bridge.trainer.outcome import report_outcome
+from lora_bridge.trainer.outcome import draw_run, report_outcome
 from lora_bridge.trainer.schedule import Schedule
 
 
@@ -163,7 +163,7 @@ def _prepare_folder(recipe: Recipe, run: RunIdentity, earlier: EarlierRun | None
 
 
 def _finish(recipe: Recipe) -> None:
-    """Publishes the last checkpoint's adapter."""
+    """Publishes the last checkpoint's adapter, and draws the curves."""
     folder = Path(recipe.output_dir)
     with writing_to(folder):
         keep_newest(folder, recipe.train.keep_checkpoints)
@@ -171,3 +171,4 @@ def _finish(recipe: Recipe) -> None:
         if last is None:
             raise UserError(f"The last checkpoint has gone from {folder}.")
         publish_adapter(folder, last.folder, last.manifest.step)
+    draw_run(recipe, last.manifest.best)

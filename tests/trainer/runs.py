@@ -76,6 +76,9 @@ class Run:
     def adapter(self):
         return load_file(self.folder / "adapter" / "adapter_model.safetensors")
 
+    def best_step(self):
+        return json.loads((self.folder / "best" / "training.json").read_text())["step"]
+
     def state(self):
         """Every tensor of the final adapter and of the last step's checkpoint."""
         files = self.checkpoint(self.column("step")[-1]).glob("*.safetensors")

@@ -35,7 +35,8 @@ def test_the_metrics_are_those_of_stock_transformers_and_peft(run, capsys):
     data = load_sft_data(recipe.data, AutoTokenizer.from_pretrained(recipe.model.path))
     batches = [[data.train[i] for i in batch_indices(len(data.train), 3, s, seed=0, shuffle=True)] for s in range(1, 7)]
 
-    assert sorted(os.listdir(run.folder)) == [".lock", "adapter", "checkpoints", "metrics.jsonl", "recipe.yaml"]
+    files = set(os.listdir(run.folder)) - {"curves.png"}
+    assert files == {".lock", "adapter", "checkpoints", "metrics.jsonl", "recipe.yaml"}
     assert run.column("step") == [1, 2, 3, 4, 5, 6]
     assert run.column("tokens") == [sum(sample.num_supervised for sample in batch) for batch in batches]
     assert run.column("lr") == pytest.approx([0.005, 0.01, 0.01, 0.0075, 0.005, 0.0025])
