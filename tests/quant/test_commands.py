@@ -7,8 +7,10 @@ import torch
 
 from lora_bridge import load_adapter
 from lora_bridge.cli import main
+from lora_bridge.formats.files import read_files
 from lora_bridge.rehearsal.miniature import byte_tokenizer
 from tests.quant.checkpoints import rounded_model, stock_model, write_fp8, write_plain
+from tests.support.ranks import Ranks
 from tests.tiny_models import relative_error
 
 
@@ -51,10 +53,20 @@ def test_an_adapter_belongs_to_the_rounded_experts(family, method, targets, tmp_
     assert "not quite that model" in capsys.readouterr().out
     assert logit_gap(on_stored, load_adapter(stock_model(path), adapter)) < 1e-5 < 1e-3 < logit_gap(on_stored, trained)
 
+    assert main(["export", str(adapter), "--format", "vllm", "--out", str(tmp_path / "vllm")]) == 0
+    assert read_files(tmp_path / "vllm").quantize == method
+    capsys.readouterr()
     assert main(["verify", str(adapter)]) == 0
     assert f"trained on experts rounded to {method}" in capsys.readouterr().out
     assert train(tmp_path, path, f"lora.targets=[{targets}]", "train.steps=3", "engine=transformers") == 2
     assert f'model.quantize: was "{method}", is now null' in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_24_gb_recipe_rehearses_offline_with_every_memory_key():
+    overrides = ["train.offload_activations=true", "train.expert_chunk_tokens=64", "train.batch_size=1"]
+    arguments = ["train", "--recipe", "qwen3-30b-a3b-sft-24gb", "--rehearse", *overrides]
+    assert Ranks(join=False, fresh=True).run(main, arguments) == [0]
 
 
 def test_an_fp8_checkpoint_trains_verifies_and_merges(tmp_path):
