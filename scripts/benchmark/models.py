@@ -24,6 +24,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT_OSS = "openai/gpt-oss-20b"
 QWEN3_MOE = "Qwen/Qwen3-30B-A3B"
+QWEN3_5_MOE = "Qwen/Qwen3.5-35B-A3B"
 # Tokens on which contestants that sample their own answers show that they run the same policy.
 PROBE = np.arange(1000, 1016)
 
@@ -31,6 +32,7 @@ PROBE = np.arange(1000, 1016)
 def random_model(name: str, options: Options, *, packed: bool = False, **changes: Any) -> Any:
     """`name`'s shapes, frozen, with the same random weights at every call. `packed` makes its experts MXFP4."""
     config: Any = known_config(name)
+    config = config.get_text_config()
     config.update(changes)
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(config, dtype=options.dtype)

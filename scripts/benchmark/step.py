@@ -13,9 +13,10 @@ from lora_bridge.data.sample import Sample
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.protocol import EngineSettings
 from scripts.benchmark.measure import Case, Options, Result, measure
-from scripts.benchmark.models import GPT_OSS, GRANITE, random_model, whole_model, with_ours, with_peft
+from scripts.benchmark.models import GPT_OSS, GRANITE, QWEN3_5_MOE, random_model, whole_model, with_ours, with_peft
 
 _LR = 1e-5
+_SMALL_VOCABULARY = 1024
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,16 @@ class _Work:
     micro_batches: int = 1
     recompute: bool = False
     packed: bool = False
+    only_layer: str | None = None  # Cuts the model to one layer of this type, with a small vocabulary.
 
     @property
     def spec(self) -> LoraSpec:
-        return LoraSpec(rank=self.rank, targets=["attention", "experts"])
+        return LoraSpec(rank=self.rank, targets=["all-linear"] if self.only_layer else ["attention", "experts"])
 
     def build(self, options: Options) -> Any:
+        if self.only_layer:
+            changes = {"num_hidden_layers": 1, "layer_types": [self.only_layer], "vocab_size": _SMALL_VOCABULARY}
+            return random_model(self.model, options, packed=False, **changes)
         is_real = self.model == GRANITE
         return whole_model(self.model, options) if is_real else random_model(self.model, options, packed=self.packed)
 
@@ -40,13 +45,19 @@ class _Work:
         return replace(options, repeats=min(options.repeats, 5)) if self.model == GPT_OSS else options
 
     def token_ids(self) -> np.ndarray:
-        return np.random.default_rng(0).integers(40_000, size=(self.micro_batches, self.micro_batch_size, self.length))
+        shape = (self.micro_batches, self.micro_batch_size, self.length)
+        return np.random.default_rng(0).integers(_SMALL_VOCABULARY if self.only_layer else 40_000, size=shape)
 
 
 def cases(options: Options) -> Iterator[Case]:
     granite = _Work(GRANITE, rank=16, length=256, micro_batch_size=2)
     stock = {"peft": partial(_stock, True, granite), "frozen": partial(_stock, False, granite)}
     yield Case("step Granite 2x256 rank=16", {"ours": partial(_ours, granite), **stock}, 512)
+    for layer_type in ("linear_attention", "full_attention"):
+        for rows in (2, 8):
+            layer = _Work(QWEN3_5_MOE, rank=16, length=512, micro_batch_size=rows, only_layer=layer_type)
+            contestants = {"ours": partial(_ours, layer), "peft": partial(_stock, True, layer)}
+            yield Case(f"step Qwen3.5-35B-A3B one {layer_type} layer {rows}x512 rank=16", contestants, rows * 512)
     if options.device.type == "cuda":
         work = partial(_Work, GPT_OSS, rank=32, length=2048)
         large = {

@@ -4,9 +4,10 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from lora_bridge.adapters.grouped import LowRank, TokenGroups
-from lora_bridge.ops import dispatch, frozen, norm, paged
+from lora_bridge.ops import dispatch, frozen, norm, paged, recurrent
 from lora_bridge.quant import mxfp4
 from tests.adapters.gemm_cases import TOLERANCES
+from tests.ops.recurrences import scan_inputs, token_by_token
 
 # Query heads, key heads, head size, value size, window, sinks, and each sequence's number of keys.
 ATTENTION = [
@@ -145,4 +146,24 @@ def check_frozen_gemm(device, dtype):
             assert dtype == torch.float32 or "counts" not in vars(groups), "the host read the offsets"
 
 
-CHECKS = [check_paged_attention, check_rotation, check_add_norm, check_dispatch, check_frozen_gemm]
+def check_recurrent_step(device, dtype):
+    draw = Random(device, dtype)
+    for has_beta in (True, False):
+        inputs = scan_inputs(lambda *shape: draw(*shape).float(), 2, has_beta, key_size=20, value_size=40)
+        inputs = inputs._replace(value_TNV=inputs.value_TNV.to(dtype))
+        assert recurrent.RECURRENT_STEP.works(draw.device, dtype, *inputs.sizes)
+        states, slots = draw(4, *inputs.state_shape).float(), torch.tensor([3, 1], device=device)
+        expected_states = states.double()
+        expected, expected_states[slots] = token_by_token(inputs, [1, 1], states[slots])
+        assert_close(recurrent.step(inputs, states, slots), expected, dtype)
+        assert_close(states, expected_states, torch.float32)
+
+
+CHECKS = [
+    check_recurrent_step,
+    check_paged_attention,
+    check_rotation,
+    check_add_norm,
+    check_dispatch,
+    check_frozen_gemm,
+]

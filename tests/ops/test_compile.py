@@ -27,7 +27,11 @@ CHIPS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64),
     "gfx950": (GPUTarget("hip", "gfx950", 64), 160),
 }
-RECIPES = [("gpt-oss-20b", {"layer_types": ["sliding_attention", "full_attention"]}), ("qwen3-30b-a3b", {})]
+RECIPES = [
+    ("gpt-oss-20b", {"layer_types": ["sliding_attention", "full_attention"]}),
+    ("qwen3-30b-a3b", {}),
+    ("qwen3.5-35b-a3b", {"layer_types": ["linear_attention", "full_attention"]}),
+]
 
 
 def quantised_launches():

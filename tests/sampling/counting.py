@@ -134,7 +134,7 @@ def on_a_meta_gpu(on_launch=lambda launch: None):
 
     with pytest.MonkeyPatch.context() as patch, intercepted_launches(counts.triton), counts:
         for name, path in FAST_PATHS.items():
-            if name != "CUDA graphs":
+            if name not in ("CUDA graphs", "flash-linear-attention"):
                 patch.setattr(path, "accepts", lambda device, check: device == META)
                 patch.setattr(path, "_usable", {})
         patch.setattr(paths, "may_have_flash", lambda query: True)

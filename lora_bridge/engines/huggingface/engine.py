@@ -54,7 +54,7 @@ class TransformersEngine(Engine):
         if not self.adapter_names:  # The first adapter would freeze it, but the checks must see it as training will.
             model.requires_grad_(False)
         self.model = model
-        self.head = replace(output_head(model), layer=model.get_output_embeddings())
+        self.head = output_head(model)
         self._sampler: Sampler | None = None
         self._rope = RopeByLength(model)
         self._decoder = decoder_of(model)

@@ -114,5 +114,9 @@ def output_head(model: PreTrainedModel) -> OutputHead:
     linear: nn.Linear = model.get_output_embeddings()
     family = family_of(model.config)
     return OutputHead(
-        linear.weight, linear.bias, family.logit_multiplier(model.config), family.logit_softcap(model.config)
+        linear.weight,
+        linear.bias,
+        family.logit_multiplier(model.config),
+        family.logit_softcap(model.config),
+        layer=linear,
     )
