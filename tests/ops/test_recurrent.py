@@ -69,8 +69,8 @@ def test_a_segments_convolution_sees_its_ancestors_alone():
     assert_same_with_gradients([TREE.convolve(0, conv, x)], expected, drawn)
 
 
-@needs_gpu
+@pytest.mark.parametrize("device", [pytest.param("cuda:0", marks=needs_gpu)])
 @pytest.mark.parametrize("has_beta", [True, False])
-def test_flash_linear_attention_passes_its_check(has_beta):
+def test_flash_linear_attention_passes_its_check(has_beta, device):
     pytest.importorskip("fla")
-    assert recurrent.FLA_SCAN.works(torch.device("cuda", 0), torch.bfloat16, 16, 32, 128, 128, has_beta)
+    assert recurrent.FLA_SCAN.works(torch.device(device), torch.bfloat16, 16, 32, 128, 128, has_beta)

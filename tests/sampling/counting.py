@@ -151,7 +151,7 @@ def on_a_meta_gpu(on_launch=lambda launch: None):
 def meta_engine(recipe, **config_changes):
     """The recipe's engine at real size. Build it inside `on_a_meta_gpu`, so that its weights are counted."""
     config = known_config(recipe.model.path)
-    config.update(config_changes)
+    config.get_text_config().update(config_changes)
     source = model_source(recipe.model)
     with _disable_current_modes():  # The unpacked experts are only placeholders, and must not count.
         model = build_skeleton(config, source).to(source.dtype).requires_grad_(False)

@@ -89,3 +89,27 @@ def test_a_whole_step_peaks_under_36_gb_and_gives_the_cache_back(step):
     assert step.resident + 12e9 < step.sampling_peak < 36e9
     assert step.resident < step.learning_peak < 36e9
     assert step.left_over < 1e6
+
+
+@pytest.mark.slow
+def test_a_hybrids_decode_step_never_waits_and_moves_each_state_once_each_way():
+    """Four layers of Qwen3.5-35B-A3B, of which three are recurrent, and 128 sequences."""
+    moved = []
+
+    def count_one_step(decode_step):
+        decode_step()
+        before, waits = Counter(counts.bytes), counts.host_waits
+        decode_step()
+        moved.append(counts.bytes - before)
+        assert counts.host_waits == waits
+        return lambda: None
+
+    layer_types = [*["linear_attention"] * 3, "full_attention"]
+    with pytest.MonkeyPatch.context() as patch, on_a_meta_gpu() as counts:
+        record_in_place_of_graphs(patch, count_one_step)
+        engine = meta_engine(load_recipe("qwen3.5-35b-a3b", []), num_hidden_layers=4, layer_types=layer_types)
+        engine.sample([Request(np.arange(100), range(128))], Decoding(3, frozenset()))
+    (step_bytes,) = moved
+    print(step_bytes.most_common(8))
+    state_bytes = 3 * 128 * 32 * 128 * 128 * 4
+    assert state_bytes <= step_bytes["step_kernel"] < 2.1 * state_bytes
