@@ -178,7 +178,9 @@ class DecodeRunner:
         slots = [sequence.allocation.state for sequence in batch if sequence.allocation is not None]
         saved = [(tensor, tensor[slots]) for layer in self._cache.states.values() for tensor in layer]
         try:
-            return self._run(step, batch, min(_VERIFIED_STEPS, self._num_steps))
+            records = self._run(step, batch, min(_VERIFIED_STEPS, self._num_steps))
         finally:
             for tensor, before in saved:
                 tensor[slots] = before
+        records[records[..., _NUM_LEFT] == 0] = 0  # A sequence that has stopped computes from the scratch state.
+        return records

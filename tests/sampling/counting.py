@@ -20,10 +20,10 @@ from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.loading import build_skeleton
 from lora_bridge.engines.huggingface.quantization import planned_stacks
 from lora_bridge.models.adapted import find_sites
-from lora_bridge.models.huggingface import paths
+from lora_bridge.models.huggingface import decode_layers, paths
 from lora_bridge.models.huggingface.stacks import stack_slots
 from lora_bridge.ops import frozen
-from lora_bridge.ops.registry import FAST_PATHS
+from lora_bridge.ops.registry import FAST_PATHS, run_check
 from lora_bridge.ops.triton_gemm import TritonGemm
 from lora_bridge.planning.known_models import known_config
 from lora_bridge.planning.settings import engine_settings, model_source
@@ -128,6 +128,9 @@ def on_a_meta_gpu(on_launch=lambda launch: None):
         def backward(ctx, gradient):
             return torch.empty_like(*ctx.saved_tensors)
 
+    def has_usual_layers(model, attention_layers, _):
+        return run_check(lambda: decode_layers._usual_layers(model, attention_layers)).result == "passed"
+
     def run_and_prefer_unpacking(method, device):
         method()
         return method.func is not frozen._unpack_first  # the choice that needs more memory
@@ -137,6 +140,7 @@ def on_a_meta_gpu(on_launch=lambda launch: None):
             if name not in ("CUDA graphs", "flash-linear-attention"):
                 patch.setattr(path, "accepts", lambda device, check: device == META)
                 patch.setattr(path, "_usable", {})
+        patch.setattr("lora_bridge.sampling.policy.fused_layers_match", has_usual_layers)
         patch.setattr(paths, "may_have_flash", lambda query: True)
         patch.setattr(F, "rms_norm", lambda x, *_: RmsNorm.apply(x))
         patch.setattr(frozen, "_seconds", run_and_prefer_unpacking)

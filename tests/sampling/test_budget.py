@@ -92,7 +92,7 @@ def test_a_whole_step_peaks_under_36_gb_and_gives_the_cache_back(step):
 
 
 @pytest.mark.slow
-def test_a_hybrids_decode_step_never_waits_and_moves_each_state_once_each_way():
+def test_a_hybrids_decode_step_never_waits_and_updates_its_states_in_place():
     """Four layers of Qwen3.5-35B-A3B, of which three are recurrent, and 128 sequences."""
     moved = []
 
@@ -112,4 +112,5 @@ def test_a_hybrids_decode_step_never_waits_and_moves_each_state_once_each_way():
     (step_bytes,) = moved
     print(step_bytes.most_common(8))
     state_bytes = 3 * 128 * 32 * 128 * 128 * 4
-    assert state_bytes <= step_bytes["step_kernel"] < 2.1 * state_bytes
+    assert step_bytes["recurrent.step_kernel"] > state_bytes
+    assert step_bytes["index_select"] + step_bytes["index_copy_"] < 0.2 * state_bytes

@@ -77,7 +77,7 @@ def _blocks_with_temperature(model: Any) -> list[Any]:
 
 def _with_temperature_by_position(block: Any, own_forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """Scales the queries by their tokens' positions. The layer itself would count from the start of the row."""
-    if (pattern := kwargs.get("attention_pattern")) is None:
+    if (pattern := kwargs.get("attention_pattern")) is None or not block.attn_temperature_tuning:
         return own_forward(*args, **kwargs)
     scales_T = ((kwargs["packed_positions"] + 1) // block.floor_scale).float().log1p() * block.attn_scale + 1
 
