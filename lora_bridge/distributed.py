@@ -194,6 +194,14 @@ class Coordinator:
     def on_each(self, work: Callable[[], _Result]) -> _Result:
         return self._control.on_each(work)
 
+    def require_same(self, name: str, fingerprint: Callable[[], object]) -> None:
+        """Refuses a run whose machines have different copies of an input, which each reads from its own disk."""
+        if self.world.size == 1 or local_launch_size() == launch_size():
+            return
+        fingerprints = self._control.gather(self.on_each(fingerprint))
+        if others := [rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0]]:
+            raise UserError(f"Rank {others[0]} has other {name} than rank 0. Give every machine the same files.")
+
     def largest(self, number: int) -> int:
         """Returns the largest `number` that any rank passed."""
         return max(self._control.gather(number))

@@ -44,7 +44,8 @@ def run_training(recipe: Recipe, engine_name: EngineName) -> int:
             for path, fault in earlier.damaged.items():
                 log(f"Warning: the checkpoint {path} is damaged, and is not used: {fault}.")
             recipe = _with_recorded_init_from(recipe, earlier, ranks)
-        task = stack.enter_context(closing(build_task(recipe)))
+        task = ranks.on_each(lambda: stack.enter_context(closing(build_task(recipe))))
+        ranks.require_same("training data", lambda: (task.data.train.fingerprint, task.fields_fingerprint))
         run = ranks.on_first(lambda: _identify(recipe, task, earlier))
         log(_schedule(recipe, task).summary())
         if earlier is not None and earlier.finished_step == earlier.last_step(run):
@@ -85,6 +86,7 @@ def _train(
     task.connect()
     with explain_out_of_memory(recipe, rollout_backend, loading=True):
         engine = build_engine(_with_checkpoint_as_init(earlier, recipe), engine_name)
+    ranks.require_same("model weights", lambda: base_fingerprint(recipe.model))
     if run.base_fingerprint is None:  # The weights have only now been downloaded.
         run = ranks.on_first(lambda: _identify(recipe, task, earlier))
     with explain_out_of_memory(recipe, rollout_backend, loading=False), explain_full_disk():

@@ -104,7 +104,6 @@ def train_as_two_machines(run, *second_ranks_overrides):
     return str(refusal.value)
 
 
-@pytest.mark.skip
 def test_machines_with_different_files_are_refused(run, tmp_path):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Another", "completion": "file"}))
     save_model(tmp_path / "model", rms_norm_eps=1e-3)
