@@ -26,6 +26,10 @@ class RefusedError(UserError):
     """The server was reached, and answered with an error status."""
 
 
+class KeyRefusedError(RefusedError):
+    """The server wants another API key."""
+
+
 class UnreachableError(UserError):
     """No answer came from the server."""
 
@@ -33,20 +37,24 @@ class UnreachableError(UserError):
 class Connection:
     """Sends requests to one server, from any number of threads.
 
-    The API key is read from the environment variable `key_variable`, and never appears in a message. Requests go to
-    `url` and nowhere else: they pass through httpx2's transport and not its `Client`, so no proxy from the environment,
-    redirect or cookie applies.
+    The API key is read from the environment variable `key_variable`, and never appears in a message. Nor does the key
+    in `admin_key_variable`, which is for a server that wants another one before it changes its adapters.
+
+    Requests go to `url` and nowhere else: they pass through httpx2's transport and not its `Client`, so no proxy from
+    the environment, redirect or cookie applies.
     """
 
-    def __init__(self, url: str, key_variable: str, *, timeout: float, retries: int) -> None:
+    def __init__(
+        self, url: str, key_variable: str, *, timeout: float, retries: int, admin_key_variable: str | None = None
+    ) -> None:
         import httpx2  # Only runs that sample on a server need it.
 
         self.url = url.rstrip("/").removesuffix("/v1")
         self._base_url = _checked_base_url(self.url, typed=url)
         self._key_variable = key_variable
-        self._key = os.environ.get(key_variable, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f"{key_variable} has characters that an HTTP header cannot hold. Set it again.")
+        self._key = _read_key(key_variable)
+        self._admin_key_variable = admin_key_variable or key_variable
+        self._admin_key = _read_key(self._admin_key_variable) or self._key
         self._timeout = timeout
         self._retries = retries
         # The caller limits the concurrency. No idle connection is kept, since the server may close one just as it is
@@ -62,6 +70,7 @@ class Connection:
         cancellation: Cancellation | None = None,
         *,
         best_effort: bool = False,
+        as_admin: bool = False,
         final_statuses: Collection[int] = (),
     ) -> bytes:
         """POSTs `body` to `route`, or GETs it if there is no body, and returns the reply's content.
@@ -72,6 +81,7 @@ class Connection:
         import httpx2
 
         cancellation = cancellation or Cancellation()
+        key = self._admin_key if as_admin else self._key
         retries = 0 if best_effort else self._retries
         seconds = min(self._timeout, _BEST_EFFORT_SECONDS) if best_effort else self._timeout
         for attempt in range(retries + 1):
@@ -79,7 +89,7 @@ class Connection:
             deadline = Deadline(seconds)
             try:
                 with cancellation.including(deadline), self._liveness.including(deadline):
-                    status, content = self._send(route, body, deadline)
+                    status, content = self._send(route, body, key, deadline)
             except (httpx2.RequestError, httpx2.InvalidURL, UnicodeError, TimeoutError, ConnectionError) as error:
                 if attempt < retries:
                     continue
@@ -92,7 +102,11 @@ class Connection:
             if status not in _BUSY_STATUSES or status in final_statuses:
                 break
         if status in (401, 403):
-            raise RefusedError(f"The rollout server at {self.url} wants a valid API key. Set {self._key_variable}.")
+            variable = self._admin_key_variable if as_admin else self._key_variable
+            raise KeyRefusedError(
+                f"The rollout server at {self.url} wants a valid API key for {route}. Set {variable} to the same "
+                "secret here and where the server starts."
+            )
         if status != 200:
             text = self.excerpt(content.decode(errors="replace"))
             raise RefusedError(f"The rollout server at {self.url} answered {route} with {status}: {text}")
@@ -115,20 +129,22 @@ class Connection:
             raise UserError(f"{self.url}{route} did not answer with JSON. Check rollout.url. It said: {text}") from None
 
     def excerpt(self, text: str) -> str:
-        """Shortens a server's reply for an error message, and masks the API key in it."""
-        return (text.replace(self._key, "***") if self._key else text)[:_QUOTED_CHARACTERS]
+        """Shortens a server's reply for an error message, and masks the API keys in it."""
+        for key in sorted(filter(None, (self._key, self._admin_key)), key=len, reverse=True):
+            text = text.replace(key, "***")
+        return text[:_QUOTED_CHARACTERS]
 
     def _is_listening(self) -> bool:
         """Returns whether the server still takes connections. One that is too busy to answer soon still does."""
         import httpx2
 
         try:
-            self._send(MODELS_ROUTE, None, Deadline(_BEST_EFFORT_SECONDS))
+            self._send(MODELS_ROUTE, None, self._key, Deadline(_BEST_EFFORT_SECONDS))
         except (httpx2.RequestError, httpx2.InvalidURL, UnicodeError, OSError) as error:
             return isinstance(error, TimeoutError)
         return True
 
-    def _send(self, route: str, body: dict[str, Any] | None, deadline: Deadline) -> tuple[int, bytes]:
+    def _send(self, route: str, body: dict[str, Any] | None, key: str, deadline: Deadline) -> tuple[int, bytes]:
         import httpx2
 
         timeout = httpx2.Timeout(None, connect=min(deadline.seconds, _CONNECT_SECONDS))
@@ -136,11 +152,18 @@ class Connection:
             "GET" if body is None else "POST",
             self._base_url + route,
             json=body,
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+            headers={"Authorization": f"Bearer {key}"} if key else None,
             extensions={"timeout": timeout.as_dict(), "trace": deadline.trace},
         )
         with deadline, closing(self._transport.handle_request(request)) as response:
             return response.status_code, response.read()
+
+
+def _read_key(variable: str) -> str:
+    key = os.environ.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"{variable} has characters that an HTTP header cannot hold. Set it again.")
+    return key
 
 
 def _checked_base_url(url: str, typed: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from lora_bridge.console import log
 from lora_bridge.errors import UserError
 from lora_bridge.rollouts.cancellation import Cancellation
-from lora_bridge.rollouts.connection import MODELS_ROUTE, Connection, RefusedError, UnreachableError
+from lora_bridge.rollouts.connection import MODELS_ROUTE, Connection, KeyRefusedError, RefusedError, UnreachableError
 from lora_bridge.rollouts.server_apis import ServerApi
 from lora_bridge.sampling.protocol import Completion, Decoding
 
@@ -37,6 +37,8 @@ class Replica:
             models = self._models(cancellation)
         except UnreachableError as error:
             raise UserError(f"{error}\n{self._serve_advice}") from None
+        if self._api.admin_key_variable:
+            self._check_admin_key(cancellation)
         base = models[0]  # Both servers list the base model before the adapters.
         needed = longest_prompt + decoding.max_new_tokens
         if isinstance(length := base.get("max_model_len"), int) and length < needed:
@@ -55,7 +57,7 @@ class Replica:
         body = {"lora_name": adapter.name, "lora_path": str(adapter)}
         try:
             # vLLM answers an adapter that it can never load, such as one of too high a rank, with 500.
-            self._connection.request(self._api.load_route, body, cancellation, final_statuses=(500,))
+            self._connection.request(self._api.load_route, body, cancellation, as_admin=True, final_statuses=(500,))
         except RefusedError as error:
             # A retry is refused if the first try got through and only its reply was lost.
             if not self._is_loaded(adapter, cancellation):
@@ -68,7 +70,7 @@ class Replica:
         """Unloads the adapter, or warns that it could not. Unless `best_effort`, a server that is gone is an error."""
         body = {"lora_name": adapter.name}
         try:
-            self._connection.request(self._api.unload_route, body, cancellation, best_effort=best_effort)
+            self._connection.request(self._api.unload_route, body, cancellation, as_admin=True, best_effort=best_effort)
         except RefusedError as error:
             if self._may_be_loaded(adapter, cancellation):  # A restarted server no longer knows it, and refuses too.
                 self._warn_of_unload(adapter, error)
@@ -97,6 +99,15 @@ class Replica:
                 f"{error}\n{self._describe_forgotten(adapter)} Check that it does not restart or evict adapters, and "
                 "that rollout.url lists the servers themselves and not a load balancer."
             ) from None
+
+    def _check_admin_key(self, cancellation: Cancellation) -> None:
+        """Unloads an adapter that the server does not have. It refuses a wrong key before it looks for the adapter."""
+        try:
+            self._connection.request(self._api.unload_route, {"lora_name": "lora-bridge"}, cancellation, as_admin=True)
+        except KeyRefusedError:
+            raise
+        except RefusedError:
+            pass
 
     def _reload_if_forgotten(self, adapter: Path, num_reloads: int, cancellation: Cancellation) -> bool:
         """Returns whether a refused request is worth sending again. `num_reloads` is the count from before it."""

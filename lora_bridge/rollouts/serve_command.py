@@ -1,4 +1,4 @@
-"""Writes the command that starts a server for a run's rollouts. `make test-servers` starts vLLM with it."""
+"""Writes the command that starts a server for a run's rollouts. `make test-servers` starts the real servers with it."""
 
 from urllib.parse import urlsplit
 

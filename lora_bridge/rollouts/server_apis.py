@@ -25,8 +25,9 @@ class ServerApi:
     """Says how to load an adapter into one kind of server, and how to sample from it."""
 
     name: Literal["vllm", "sglang"]
-    # The environment variable that holds the API key.
+    # The environment variables that hold the API key and, if the server has one, the key for loading adapters.
     key_variable: str
+    admin_key_variable: str | None
     load_route: str
     unload_route: str
     generate_route: str
@@ -90,6 +91,7 @@ SERVER_APIS = {
     "vllm": ServerApi(
         name="vllm",
         key_variable="VLLM_API_KEY",
+        admin_key_variable=None,
         load_route="/v1/load_lora_adapter",
         unload_route="/v1/unload_lora_adapter",
         generate_route="/v1/completions",
@@ -103,10 +105,12 @@ SERVER_APIS = {
     "sglang": ServerApi(
         name="sglang",
         key_variable="SGLANG_API_KEY",
+        admin_key_variable="SGLANG_ADMIN_API_KEY",
         load_route="/load_lora_adapter",
         unload_route="/unload_lora_adapter",
         generate_route="/generate",
-        launch_variables=(),
+        # SGLang loads no adapter without this key, so the shell is told to stop if it is not set.
+        launch_variables=("SGLANG_ADMIN_API_KEY=${SGLANG_ADMIN_API_KEY:?}",),
         launch_options="--lora-target-modules all --lora-backend triton --lora-strict-loading",
         context_option="--context-length",
         logprobs_option=None,

@@ -65,9 +65,9 @@ class LoopbackServer(ThreadingHTTPServer):
 
     request_queue_size = 64
 
-    def __init__(self, backend, base, key=None):
+    def __init__(self, backend, base, key=None, admin_key=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.backend, self.base, self.key = backend, base, key
+        self.backend, self.base, self.key, self.admin_key = backend, base, key, admin_key
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.loaded, self.models, self.faults, self.routes = set(), {}, {}, []
         self.ignores_adapters, self.num_active, self.most_active = False, 0, 0
@@ -133,7 +133,8 @@ class _Handler(BaseHTTPRequestHandler):
             server.most_active = max(server.most_active, server.num_active)
             fault = server.faults[self.path].pop(0) if server.faults.get(self.path) else lambda reply: reply
         with server.model_lock:
-            is_allowed = server.key is None or self.headers["Authorization"] == f"Bearer {server.key}"
+            key = server.admin_key if server.admin_key and "lora_adapter" in self.path else server.key
+            is_allowed = key is None or self.headers["Authorization"] == f"Bearer {key}"
             reply = server.reply(self.path, body) if is_allowed else (401, {"error": "Unauthorized"})
         with server.count_lock:
             server.num_active -= self.command == "POST"

@@ -173,6 +173,25 @@ def test_a_missing_key_and_missing_lora_routes_are_named(server, recipe_for, mon
         run_recipe(recipe_for(server))
 
 
+def test_sglangs_admin_key_is_checked_at_the_start_and_loads_the_adapter(recipe_for, monkeypatch):
+    monkeypatch.setenv("SGLANG_API_KEY", KEY)
+    monkeypatch.delenv("SGLANG_ADMIN_API_KEY", raising=False)
+    with LoopbackServer("sglang", tiny_model("qwen3_moe"), key=KEY, admin_key="for-admins") as server:
+        with (
+            closing(build_task(recipe_for(server))) as task,
+            pytest.raises(UserError, match="Set SGLANG_ADMIN_API_KEY"),
+        ):
+            task.connect()
+        monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "for-admins")
+        server.faults = {"/generate": [lambda _: (400, f"{KEY} for-admins")]}
+        with started(recipe_for(server, batch_size=1)) as task:
+            task.connect()
+            with pytest.raises(UserError, match=r"/generate with 400: \*\*\* \*\*\*"):
+                task.train_step(1, lr=1e-2)
+        assert server.models
+        assert not server.loaded
+
+
 def test_the_adapter_of_a_killed_start_is_removed_by_the_next(server, recipe_for, tmp_path):
     with started(recipe_for(server)) as killed, started(recipe_for(server)) as again:
         killed.train_step(1, lr=1e-2)

@@ -22,7 +22,13 @@ def server_sampler(recipe: Recipe, source: ModelSource, world: World) -> ServerS
     api = SERVER_APIS[rollout.backend]
     replicas: list[Replica] = []
     for url in rollout.urls:
-        connection = Connection(url, api.key_variable, timeout=rollout.timeout, retries=rollout.retries)
+        connection = Connection(
+            url,
+            api.key_variable,
+            timeout=rollout.timeout,
+            retries=rollout.retries,
+            admin_key_variable=api.admin_key_variable,
+        )
         if any(replica.url == connection.url for replica in replicas):
             raise UserError(f"rollout.url lists {connection.url} twice. List each server once.")
         command = serve_command(api, source, config, recipe.lora.rank, connection.url)
