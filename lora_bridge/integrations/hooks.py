@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import wraps
+from contextlib import suppress
+from functools import reduce, wraps
 from importlib import import_module
 from typing import Any
 
@@ -17,12 +18,8 @@ def intercept(target: str, parameters: Sequence[str], hook: Hook) -> None:
 
     `parameters` are the arguments that the hook reads. If the function has moved or lacks one, this raises at once.
     """
-    module, _, path = target.partition(":")
-    *parents, name = path.split(".")
     try:
-        owner: Any = import_module(module)
-        for parent in parents:
-            owner = getattr(owner, parent)
+        owner, name = _owner_of(target)
         original = getattr(owner, name)
     except (ImportError, AttributeError) as error:
         raise _changed_error(target, str(error)) from error
@@ -44,6 +41,25 @@ def intercept(target: str, parameters: Sequence[str], hook: Hook) -> None:
 
     vars(intercepted)["_lora_bridge_hook"] = hook
     setattr(owner, name, intercepted)
+
+
+def first_defined(targets: Sequence[str]) -> str:
+    """Returns the first of `targets` that the installed host has, for a function that moves between its releases.
+
+    If it has none, this returns the last, for `intercept` to report.
+    """
+    for target in targets:
+        with suppress(ImportError, AttributeError):
+            if hasattr(*_owner_of(target)):
+                return target
+    return targets[-1]
+
+
+def _owner_of(target: str) -> tuple[Any, str]:
+    """Returns the module or class that holds `target`, and the target's name in it."""
+    module, _, path = target.partition(":")
+    *parents, name = path.split(".")
+    return reduce(getattr, parents, import_module(module)), name
 
 
 def _changed_error(target: str, cause: str) -> UserError:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,7 +16,7 @@ from transformers import AutoConfig
 from lora_bridge.distributed import gather_objects
 from lora_bridge.errors import UserError
 from lora_bridge.formats.reading import read_adapter
-from lora_bridge.integrations.hooks import intercept
+from lora_bridge.integrations.hooks import first_defined, intercept
 from lora_bridge.integrations.megatron_bridge.lora import HostedLoRA, check_options
 from lora_bridge.integrations.megatron_bridge.stream import ExportTarget
 from lora_bridge.models import adapted
@@ -25,6 +26,8 @@ from lora_bridge.vendors import install_rocm_fallback
 __all__ = ["install"]
 
 _PACKAGE = "miles.backends.megatron_utils"
+# Where miles looks `create_lora_instance` up, newest layout first. `lora.bridge` has it only where it imports it early.
+_FACTORIES = [f"{_PACKAGE}.{module}:create_lora_instance" for module in ("lora.bridge", "lora.utils", "lora_utils")]
 # Fields of our LoRA that miles has flags for, or that do not apply, and what to use in place of each.
 _FLAGS = {
     "dim": "--lora-rank",
@@ -36,6 +39,7 @@ _FLAGS = {
     "export_format": "`lora-bridge export` afterwards: miles serves with SGLang",
 }
 _GROUPS = ("attention", "mlp", "experts", "router")
+_EXPERT_HALF = re.compile(r"(?<=\.experts\.linear_fc1)_(gate|up)$")
 _PLANS_FILE = "lora_bridge_v1_plans.json"
 
 _logger = logging.getLogger(__name__)
@@ -49,8 +53,8 @@ def install(args: Namespace) -> None:
         raise UserError("lora_bridge needs --megatron-to-hf-mode bridge.")
     if getattr(args, "multi_lora_n_adapters", 0):
         raise UserError("lora_bridge trains one adapter. Drop --multi-lora-n-adapters.")
-    _lora(args)  # refuses bad settings now
-    intercept(f"{_PACKAGE}.lora_utils:create_lora_instance", ["args"], _create_lora_instance)
+    _lora(args, getattr(args, "hf_lora_targets", None))  # refuses bad settings now
+    intercept(first_defined(_FACTORIES), ["args"], _create_lora_instance)
     intercept(f"{_PACKAGE}.checkpoint:_load_checkpoint_megatron", ["ddp_model", "checkpointing_context"], _load_base)
     intercept(f"{_PACKAGE}.checkpoint:save_lora_checkpoint", ["model", "save_dir", "optimizer"], _save)
     intercept(f"{_PACKAGE}.checkpoint:load_lora_adapter", ["model", "adapter_path", "optimizer"], _load)
@@ -58,11 +62,16 @@ def install(args: Namespace) -> None:
 
 
 def _create_lora_instance(original: Callable[..., Any], call: dict[str, Any]) -> HostedLoRA:
-    return _lora(call["args"])
+    # For canonical_lora, later miles always names both halves of the experts' gate_up_proj. Here they are one matrix.
+    targets = [_EXPERT_HALF.sub("", name) for name in call.get("target_modules") or ()]
+    return _lora(call["args"], list(dict.fromkeys(targets)))
 
 
-def _lora(args: Namespace) -> HostedLoRA:
-    """Builds our LoRA from miles' flags, and refuses settings that we or SGLang cannot honour."""
+def _lora(args: Namespace, resolved_targets: list[str] | None) -> HostedLoRA:
+    """Builds our LoRA from miles' flags, and refuses settings that we or SGLang cannot honour.
+
+    Later miles expands its own groups and applies --exclude-modules itself, and passes `resolved_targets`.
+    """
     options = dict(getattr(args, "lora_bridge", None) or {})  # from the YAML that --custom-config-path names
     check_options(options, "lora_bridge", set_by_host=_FLAGS)
     shared_outer = bool(getattr(args, "experts_shared_outer_loras", False))
@@ -72,7 +81,8 @@ def _lora(args: Namespace) -> HostedLoRA:
         if (method := getattr(args, f"lora_{factor}_init_method", known[0])) not in known:
             raise UserError(f"lora_{factor}_init_method={method} is not supported by lora_bridge. Use {known[-1]}.")
 
-    targets = ["all-linear" if name in ("all", "all_linear") else name for name in _listed(args.target_modules)]
+    names = _listed(resolved_targets or args.target_modules)
+    targets = ["all-linear" if name in ("all", "all_linear") else name for name in names]
     is_served = not getattr(args, "lora_train_only", False)
     # miles starts SGLang with the last part of each target as a module's name.
     leaves = {name.rpartition(".")[2] for name in targets}
@@ -91,7 +101,7 @@ def _lora(args: Namespace) -> HostedLoRA:
     )
     return HostedLoRA(
         target_modules=targets,
-        exclude_modules=_listed(getattr(args, "exclude_modules", None)),
+        exclude_modules=[] if resolved_targets else _listed(getattr(args, "exclude_modules", None)),
         dim=args.lora_rank,
         alpha=args.lora_alpha,
         dropout=args.lora_dropout,
@@ -123,6 +133,7 @@ def _save(original: Callable[..., Any], call: dict[str, Any]) -> Any:
     miles saves only a distributed optimizer's `state_dict`, which has neither the moments nor the fp32 weights.
     """
     saved = original(**call)
+    dist.barrier()  # In later miles one rank moves the finished folder into place.
     if _is_distributed(call["optimizer"]):
         call["optimizer"].save_parameter_state(str(_optimizer_file(call["save_dir"])))
     plans = _plans(call["model"])
@@ -133,11 +144,13 @@ def _save(original: Callable[..., Any], call: dict[str, Any]) -> Any:
 
 
 @torch.no_grad()
-def _load(original: Callable[..., Any], call: dict[str, Any]) -> tuple[bool, int | None]:
+def _load(original: Callable[..., Any], call: dict[str, Any]) -> tuple[Any, ...]:
     """Loads `--lora-adapter-path`: as a resumed checkpoint if it fits this run, and otherwise as weights alone.
 
     miles by itself would ignore a folder that it did not write, and train a new adapter. It would also leave the
     optimizer's fp32 copy of the weights as it was, so that the next step would undo the load.
+
+    The result is (loaded, iteration). Where miles passes `load_optimizer`, a third item says whether that was restored.
     """
     model, folder, optimizer = call["model"], call["adapter_path"], call["optimizer"]
     if not is_adapted(model):  # a critic
@@ -146,11 +159,12 @@ def _load(original: Callable[..., Any], call: dict[str, Any]) -> tuple[bool, int
         result = original(**call)
     else:
         _load_weights(model, folder)
-        result = True, None
+        result = (True, None, False) if "load_optimizer" in call else (True, None)
         _logger.warning("%s has another layout or other settings: its adapter is loaded, with a new optimizer.", folder)
     if optimizer is not None:
         optimizer.reload_model_params()
-    if result[1] is not None and _is_distributed(optimizer):
+    resumes_optimizer = result[2] if "load_optimizer" in call else result[1] is not None
+    if resumes_optimizer and _is_distributed(optimizer):
         if not any(gather_objects(_optimizer_file(folder).exists())):
             raise UserError(
                 f"{folder} has no {_optimizer_file(folder).name}, so its optimizer cannot resume. To start from the "

@@ -31,7 +31,10 @@ def create_lora_instance(args):
 
 
 def build(args, dtype):
-    lora = _this.create_lora_instance(args)
+    return build_with(_this.create_lora_instance(args), args, dtype)
+
+
+def build_with(lora, args, dtype):
     sizes = {"tp": args.tensor_model_parallel_size, "ep": args.expert_model_parallel_size}
     return host_trainer.build(args.hf_checkpoint, lora, dtype=dtype, load=False, **sizes)[1]
 

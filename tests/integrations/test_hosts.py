@@ -5,6 +5,7 @@ import pytest
 from tests.support.ranks import HAS_BRIDGE, MEGATRON, Ranks, check_id, checks_in
 
 pytestmark = pytest.mark.skipif(not HAS_BRIDGE, reason="needs Megatron-Bridge")
+MILES_CHECKS = [*checks_in("tests.integrations.miles_checks"), *checks_in("tests.integrations.miles_later_checks")]
 two_ranks = Ranks(2, prepare=MEGATRON)
 
 
@@ -14,7 +15,7 @@ def test_megatron_bridge(check, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("check", checks_in("tests.integrations.miles_checks"), ids=check_id)
+@pytest.mark.parametrize("check", MILES_CHECKS, ids=check_id)
 def test_miles_replayed(check, tmp_path, monkeypatch):
     monkeypatch.setenv("LORA_BRIDGE_MILES_CHECKOUT", "")
     two_ranks.run(check, tmp_path)
