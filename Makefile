@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 # The GPU targets use the machine's own environment, and install nothing.
 PYTHON ?= python3
 
-.PHONY: setup demo test test-slow lint benchmark test-te-releases test-consumers test-hosts test-gguf test-gpu gpu-report
+.PHONY: setup demo test test-slow lint benchmark test-te-releases test-consumers test-servers test-hosts test-gguf test-gpu gpu-report
 
 setup: $(VENV)/.ready
 
@@ -34,6 +34,9 @@ test-te-releases: setup
 
 test-consumers: setup
 	$(BIN)/pytest tests/external/test_consumers.py
+
+test-servers: setup
+	$(BIN)/pytest tests/external/test_live_servers.py
 
 test-hosts: setup
 	$(BIN)/pytest tests/external/test_hosts.py

@@ -17,18 +17,11 @@ from lora_bridge.cli import main
 from lora_bridge.formats.consumers import CONSUMERS, consumer_for
 from lora_bridge.formats.export import consumer_tensors, export_adapter
 from lora_bridge.models.adapted import find_sites
+from tests.external.server_packages import VERSIONS, server_environment
 from tests.external.server_readers import MAX_RANK, read_adapters, update_key
-from tests.support.packages import installed, python_path
 from tests.support.ranks import Ranks
 from tests.tiny_models import DENSE_FAMILIES, MOE_FAMILIES, randomise_b, tiny_model
 
-VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1"}
-# Requirements of the servers that their loading code imports. The second group would bring another torch.
-IMPORTED = (
-    "aiohttp blake3 cachetools cbor2 cloudpickle fastapi ipython jsonschema msgspec openai orjson oss-harmony "
-    "partial-json-parser prometheus-client py-cpuinfo pybase64 pyzmq requests sentencepiece setproctitle uvloop"
-)
-IMPORTED_ALONE = "apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 gguf llguidance loguru meteorjson<4 xgrammar==0.2.9"
 TOLERANCE = 1e-6
 
 # Both servers refuse very small heads.
@@ -80,21 +73,7 @@ def server(request):
 
 @pytest.fixture(scope="module")
 def servers_process(server):
-    groups = {
-        server: f"--no-deps {server}=={VERSIONS[server]}",
-        "server-imports": IMPORTED,
-        "server-imports-alone": f"--no-deps {IMPORTED_ALONE}",
-    }
-    paths = [installed(name, f"--only-binary=:all: {requirements}") for name, requirements in groups.items()]
-    variables = python_path(*paths) | {
-        "VLLM_TARGET_DEVICE": "cpu",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
-        "SGLANG_USE_CPU_ENGINE": "1",
-        "SGLANG_HOST_IP": "127.0.0.1",
-        "VLLM_CACHE_ROOT": str(paths[0] / "cache"),
-    }
-    with closing(Ranks(prepare=None, join=False, env=variables)) as process:
+    with closing(Ranks(prepare=None, join=False, env=server_environment(server))) as process:
         yield process
 
 
