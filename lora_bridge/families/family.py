@@ -90,8 +90,6 @@ class Family:
     # `q_proj` is twice as wide, and also computes a gate for the attention's output.
     has_attention_gate: bool = False
     has_attention_sinks: bool = False
-    # The entries of `config.layer_types` whose samples can be packed into one sequence.
-    packable_layer_types: tuple[str, ...] = ("full_attention", "sliding_attention", "attention")
 
     # --- Checkpoints and adapter files.
     # Regular expressions and their replacements, applied in order, that give all of a layer's names one spelling.

@@ -107,13 +107,15 @@ def _widths(values: _Values, size: MiniatureSize) -> dict[str, int]:
 
 
 def _expert_counts(family: Family, values: _Values, ep: int) -> dict[str, int]:
-    """Returns the fewest experts that `ep` divides and that leave the router a choice: twice top-k in each group."""
-    groups = 2 if (values.get("n_group") or 1) > 1 else 1
+    """Returns a number of experts that `ep` divides, and that leaves the router a choice: twice what it takes.
+
+    A router that first chooses among groups of experts keeps its groups, and has that choice within those it chose.
+    """
+    groups = values.get("n_group") or 1
+    in_group = math.ceil(2 * (family.top_k(values) or 2) / (values.get("topk_group") or 1))
     step = math.lcm(ep, groups)
-    count = step * math.ceil(groups * 2 * (family.top_k(values) or 2) / step)
-    if count >= family.num_experts(values):
-        return {}
-    return dict.fromkeys(family.expert_count_keys, count) | {"n_group": groups, "topk_group": 1}
+    count = step * math.ceil(groups * in_group / step)
+    return dict.fromkeys(family.expert_count_keys, min(count, family.num_experts(values)))
 
 
 def _small_rope(rope: _Values, head_size: int) -> dict[str, Any]:
