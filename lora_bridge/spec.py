@@ -58,6 +58,12 @@ class Projection:
         return self.role in _VOCABULARY_PATHS
 
     @property
+    def was_in_all_linear(self) -> bool:
+        """Whether `all-linear` took this layer in earlier releases only, so that their adapters may have it."""
+        is_inside_router = self.role == "router" and self.leaf not in self.family.router_names
+        return self.needs_naming or is_inside_router
+
+    @property
     def stores_inputs_first(self) -> bool:
         """Whether this is one matrix whose weight is [in, out], in the model and in its checkpoint."""
         return self.is_transposed or self.role == "embeddings"

@@ -65,7 +65,9 @@ def set_weights(model: Model, sites: ModelSites, weights: AdapterWeights, backen
         attach_adapters(sites, AdapterInit.from_weights(weights, backend))
         return
     # `all-linear` once took towers and some routers. An adapter from then gets its layers there now.
-    extra = {name: weights[name] for name in weights.keys() - plans.keys() if _was_in_all_linear(weights[name])}
+    extra = {
+        name: weights[name] for name in weights.keys() - plans.keys() if weights[name].projection.was_in_all_linear
+    }
     if different := sorted(plans.keys() ^ (weights.keys() - extra.keys())):
         owner = "the model" if different[0] in plans else "the adapter"
         raise UserError(
@@ -79,12 +81,6 @@ def set_weights(model: Model, sites: ModelSites, weights: AdapterWeights, backen
     assign_weights(adapters_of(model), {name: _fitted(weights[name], plan) for name, plan in plans.items()})
     for site, adapter in added:
         site.attach(adapter)
-
-
-def _was_in_all_linear(factors: Factors) -> bool:
-    projection = factors.projection
-    is_inside_router = projection.role == "router" and projection.leaf not in projection.family.router_names
-    return projection.needs_naming or is_inside_router
 
 
 def _fitted(factors: Factors, plan: FactorPlan) -> Factors:

@@ -19,6 +19,7 @@ from lora_bridge.planning.installation import (
     transformer_engine_fault,
 )
 from lora_bridge.planning.memory_keys import check_memory_keys, memory_keys
+from lora_bridge.planning.serving import check_serving
 from lora_bridge.planning.settings import megatron_settings
 from lora_bridge.recipe.schema import Recipe
 
@@ -41,6 +42,7 @@ def choose_engine(recipe: Recipe, *, rehearse: bool, rollout_backend: str | None
         raise UserError(
             f"engine=transformers has only data parallelism. For {megatron.describe()} use engine=megatron."
         )
+    check_serving(recipe, config, rollout_backend)
     size = launch_size()
     if not rehearse:
         needed = footprint(recipe, config, megatron if name == "megatron" else None, size, rollout_backend)

@@ -75,9 +75,12 @@ def build_task(recipe: Recipe) -> Task:
     return task_of(recipe).build(recipe, context)
 
 
-def build_engine(recipe: Recipe, name: EngineName) -> Engine:
-    """Loads the recipe's model, and gives it the recipe's adapter as the default one."""
-    init = _plan_default_adapter(recipe)
+def build_engine(recipe: Recipe, name: EngineName, resumed: Path | None = None) -> Engine:
+    """Loads the recipe's model, and gives it the recipe's adapter as the default one.
+
+    `resumed` is the folder of the checkpoint that the caller will restore, if any.
+    """
+    init = _plan_default_adapter(recipe, resumed)
     engine = load_engine(recipe, name)
     engine.add_adapter(DEFAULT_ADAPTER, init)
     if any(projection.num_experts and projection.name in init.plans for projection in engine.projections):
@@ -92,12 +95,15 @@ def init_from_saved(source: str | PathLike[str], recipe: Recipe, projections: Se
     return AdapterInit.from_weights(weights, recipe.lora.backend).with_dropout(recipe.lora.dropout)
 
 
-def _plan_default_adapter(recipe: Recipe) -> AdapterInit:
+def _plan_default_adapter(recipe: Recipe, resumed: Path | None) -> AdapterInit:
     """Plans on a model without weights, so that a bad target or adapter is refused before any download."""
     lora = recipe.lora
     projections = adapted.find_sites(load_skeleton(model_source(recipe.model))).projections
     if lora.init_from is None:
         init = AdapterInit.from_spec(recipe.lora_spec(), projections)
+        if resumed and resumed.is_dir() and any(p.was_in_all_linear for p in projections):
+            saved = init_from_saved(resumed, recipe, projections)
+            init = saved if saved.plans.keys() > init.plans.keys() else init
     else:
         init = init_from_saved(lora.init_from, recipe, projections)
         log(f"Targets, ranks and scales are those of lora.init_from, {lora.init_from}.")

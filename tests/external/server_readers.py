@@ -67,6 +67,14 @@ def update_key(name: str) -> str:
     return f"{layer[1] if layer else ''}.{'experts.' * ('.experts.' in name)}{FUSED_LAYERS.get(leaf, leaf)}"
 
 
+@cache
+def dense_attention_backend(platform: Any) -> Callable:
+    choose = platform.get_attn_backend_cls
+    return lambda backend, attn_selector_config, **options: choose(
+        backend, attn_selector_config._replace(use_sparse=False), **options
+    )
+
+
 def vllm_reader(model_folder: Path, store: str) -> Reader:
     use_placeholders("mistral_common", "torchvision")
     from vllm import config, distributed
@@ -84,6 +92,8 @@ def vllm_reader(model_folder: Path, store: str) -> Reader:
     TritonExperts._supports_current_device = staticmethod(lambda: True)  # chosen for LoRA, and never called here
     # A CPU has no kernels for experts without a gate, and says so as soon as they are described.
     moe_config.current_platform = MagicMock(wraps=CpuPlatform(), is_xpu=lambda: True)
+    # Nor has it a backend for sparse attention. No attention runs here, so the dense one will do.
+    CpuPlatform.get_attn_backend_cls = staticmethod(dense_attention_backend(CpuPlatform))
     registry._run_in_subprocess = lambda function: function()  # which would import vLLM again for each model
     base = config.ModelConfig(
         str(model_folder), skip_tokenizer_init=True, dtype="float32", enforce_eager=True, language_model_only=True
@@ -92,7 +102,8 @@ def vllm_reader(model_folder: Path, store: str) -> Reader:
     with config.set_current_vllm_config(settings):
         if not torch.distributed.is_initialized():
             distributed.init_distributed_environment(1, 0, store, 0, "gloo")
-            distributed.initialize_model_parallel()
+        distributed.destroy_model_parallel()  # A dense model's groups lack the one that experts need.
+        distributed.initialize_model_parallel()
         model = initialize_model(settings)
         # The names that vLLM looks for in an adapter can depend on those that it met in the checkpoint.
         model.load_weights(load_file(model_folder / "model.safetensors").items())

@@ -10,7 +10,7 @@ from contextlib import closing, nullcontext, suppress
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from lora_bridge import LoraSpec, UserError, inject
 from lora_bridge.cli import main
@@ -86,6 +86,10 @@ def test_exports_act_as_trained_and_verify_knows_which_files_do(server, servers_
 def test_all_that_a_record_promises_acts_as_trained(server, servers_process, family, tmp_path):
     base = tiny_model(family, **SIZES | SPECIAL_MODELS[family])
     base.save_pretrained(tmp_path)
+    if family == "qwen3_vl_moe":  # It is published with its experts transposed, and vLLM takes no other.
+        tensors = load_file(tmp_path / "model.safetensors")
+        tensors = {key: (x.mT if ".experts." in key else x).contiguous().clone() for key, x in tensors.items()}
+        save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     projections = find_sites(base).projections
     consumer = consumer_for(server)
     served = [p.name for p in projections if not (p.needs_naming or consumer.unsupported_reason(p, base.config))]
