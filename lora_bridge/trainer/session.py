@@ -85,7 +85,8 @@ def _train(
     chat_template = load_chat_template(recipe)
     task.connect()
     with explain_out_of_memory(recipe, rollout_backend, loading=True):
-        engine = build_engine(_with_checkpoint_as_init(earlier, recipe), engine_name)
+        resumed = None if earlier is None else earlier.checkpoint.folder
+        engine = build_engine(_with_checkpoint_as_init(earlier, recipe), engine_name, resumed)
     ranks.require_same("model weights", lambda: base_fingerprint(recipe.model))
     if run.base_fingerprint is None:  # The weights have only now been downloaded.
         run = ranks.on_first(lambda: _identify(recipe, task, earlier))
