@@ -14,8 +14,9 @@ from lora_bridge.adapters.transfer import copy_into, is_dtensor, whole_value
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.distributed import World, on_first_rank
 from lora_bridge.errors import UserError
+from lora_bridge.formats.files import UNFROZEN_FILE, adapter_folder
 from lora_bridge.formats.keys import summarise_keys
-from lora_bridge.formats.parameter_files import UNFROZEN_FILE, read_unfrozen, write_for_resuming, write_unfrozen
+from lora_bridge.formats.parameter_files import read_unfrozen, write_for_resuming, write_unfrozen
 from lora_bridge.formats.peft import write_peft
 from lora_bridge.formats.peft_config import plan_from_config
 from lora_bridge.formats.reading import read_adapter
@@ -103,6 +104,7 @@ def load_adapter(model: _Model, path: str | PathLike[str], *, spec: "LoraSpec | 
     elif spec is not None:
         raise UserError(f"spec is only for a whole injected model's folder, and {path} is none. Leave it out.")
     else:
+        path = adapter_folder(path)
         weights = read_adapter(path, sites.projections)
     parameters: dict[str, nn.Parameter] = {}
     if not adapted.is_megatron(model):

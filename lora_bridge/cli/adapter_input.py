@@ -33,11 +33,12 @@ def vacant_out_folder(arguments: argparse.Namespace) -> Path:
 
 def open_adapter(arguments: argparse.Namespace) -> "tuple[StoredAdapter, BaseModel]":
     """Reads the adapter's files, and the config and shapes of its base model. No base weights are fetched."""
-    from lora_bridge.formats.files import read_files
+    from lora_bridge.formats.files import adapter_folder, read_files
     from lora_bridge.formats.parameter_files import warn_if_unfrozen
 
-    adapter = read_files(arguments.adapter)
-    warn_if_unfrozen(Path(arguments.adapter).expanduser())
+    folder = adapter_folder(arguments.adapter)
+    adapter = read_files(folder)
+    warn_if_unfrozen(folder)
 
     # This imports transformers, which is slow, so a mistyped path is reported first.
     from lora_bridge.base_model import find_base

@@ -22,6 +22,8 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 TEMPLATE_FILE = "chat_template.jinja"
 CARD_FILE = "README.md"
+# The base's parameters that a user unfroze and trained. PEFT's format has no place for them.
+UNFROZEN_FILE = "unfrozen.safetensors"
 _TORCH_FILE = "adapter_model.bin"
 # What PEFT's config cannot express is stored in the weights file's metadata, under this key.
 _METADATA_KEY = "lora_bridge"
@@ -162,7 +164,7 @@ def adapter_folder(source: str | os.PathLike[str]) -> Path:
     if not os.path.isdir(folder):
         if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
             raise UserError(f"There is no adapter folder {folder}.")
-        folder = download(source, [CONFIG_FILE, WEIGHTS_FILE, TEMPLATE_FILE])
+        folder = download(source, [CONFIG_FILE, WEIGHTS_FILE, TEMPLATE_FILE, UNFROZEN_FILE])
         if not (folder / WEIGHTS_FILE).exists():
             folder = download(source, [CONFIG_FILE, _TORCH_FILE])
     if not os.path.exists(folder / CONFIG_FILE):

@@ -11,12 +11,9 @@ from torch import Tensor
 
 from lora_bridge.errors import UserError
 from lora_bridge.formats.base_checkpoint import SINGLE_FILE
-from lora_bridge.formats.files import copied
+from lora_bridge.formats.files import UNFROZEN_FILE, copied
 from lora_bridge.formats.staging import staged_folder
 from lora_bridge.terminal import show
-
-# The base's parameters that a user unfroze and trained. PEFT's format has no place for them.
-UNFROZEN_FILE = "unfrozen.safetensors"
 
 
 def write_unfrozen(folder: Path, parameters: Mapping[str, Tensor]) -> None:

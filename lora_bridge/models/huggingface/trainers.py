@@ -24,7 +24,8 @@ def ready_for_trainers(model: Any, save_pretrained: Callable[..., None]) -> None
         return
     model.save_pretrained = partial(save_pretrained, model)
     # Trainer warns of the weights that a checkpoint lacks, unless they are exactly these.
-    model._keys_to_ignore_on_save = set(model.state_dict()) - trained_parameters(model).keys()
+    tensors = dict(chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)))
+    model._keys_to_ignore_on_save = (model.state_dict().keys() & tensors.keys()) - trained_parameters(model).keys()
     if getattr(getattr(model, "hf_quantizer", None), "is_trainable", False):
         model._hf_peft_config_loaded = True  # Without it, Trainer refuses a quantised model as having no adapter.
 
