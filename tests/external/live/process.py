@@ -19,7 +19,7 @@ from lora_bridge.rollouts.connection import MODELS_ROUTE, Connection, Unreachabl
 from lora_bridge.trainer.run import run_recipe
 from tests.external.server_packages import HTTP_IMPORTS, server_environment
 from tests.support.ranks import ROOT
-from tests.tiny_models import VOCABULARY, tiny_model
+from tests.tiny_models import FAMILIES, VOCABULARY, tiny_model
 
 CONTEXT_LENGTH = 256
 _SHARED_VARIABLES = {
@@ -49,7 +49,10 @@ _LONGEST_START_SECONDS = 900
 
 def save_servable_model(folder: Path, family: str, **generation_config) -> Path:
     """Saves a tiny model whose heads are wide enough for the servers, with many stop tokens so that lengths differ."""
-    model = tiny_model(family, head_dim=32, num_attention_heads=4, num_key_value_heads=2)
+    sizes = {"head_dim": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    if "moe_intermediate_size" in FAMILIES[family]:
+        sizes["moe_intermediate_size"] = 64  # On a CPU, SGLang pads other widths, and then refuses the adapter.
+    model = tiny_model(family, **sizes)
     model.generation_config.update(eos_token_id=list(range(11, VOCABULARY, 12)), **generation_config)
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
