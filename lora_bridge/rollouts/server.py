@@ -16,7 +16,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.progress import WorkProgress
 from lora_bridge.rollouts.cancellation import Cancellation
 from lora_bridge.rollouts.replica import Replica
-from lora_bridge.rollouts.waiting import as_finished, on_first_rank
+from lora_bridge.rollouts.waiting import as_finished, wait_on_first_rank
 from lora_bridge.sampling.protocol import Completion, Decoding, Request
 
 _Result = TypeVar("_Result")
@@ -77,7 +77,7 @@ class ServerSampler:
             self._folder.rmdir()
 
     def _on_first_rank(self, action: Callable[[Cancellation], _Result]) -> _Result:
-        return on_first_rank(self._world, self.stop_signal, action)
+        return wait_on_first_rank(self._world, self.stop_signal, action)
 
     def _on_each_replica(self, action: Callable[[Replica], None]) -> None:
         list(as_finished([[partial(action, replica)] for replica in self._replicas], concurrency=1))

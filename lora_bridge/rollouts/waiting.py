@@ -14,7 +14,9 @@ _Result = TypeVar("_Result")
 _SECONDS_BETWEEN_CHECKS = 1.0
 
 
-def on_first_rank(world: World, stop_signal: Callable[[], int], action: Callable[[Cancellation], _Result]) -> _Result:
+def wait_on_first_rank(
+    world: World, stop_signal: Callable[[], int], action: Callable[[Cancellation], _Result]
+) -> _Result:
     """Runs `action` on rank 0, and returns its result or raises its UserError on every rank.
 
     The ranks exchange a message every second meanwhile, so no collective reaches its timeout. If `stop_signal` returns
