@@ -6,8 +6,11 @@ import torch
 
 from lora_bridge import UserError
 from lora_bridge.engines.huggingface import engine as engine_module
+from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.engines.huggingface.padding import PaddedForward
-from lora_bridge.engines.protocol import Scoring
+from lora_bridge.engines.protocol import EngineSettings, Scoring
+from lora_bridge.models.huggingface import attention, packed
+from lora_bridge.models.huggingface.attention import AttentionLayer
 from lora_bridge.models.huggingface.recurrence import TreeRecurrence
 from lora_bridge.ops import recurrent
 from lora_bridge.ops.registry import FAST_PATHS
@@ -69,11 +72,16 @@ def test_padded_micro_batches_are_sorted_by_length(monkeypatch):
 
 @pytest.mark.parametrize(
     ("ignored", "off"),
-    [("attention_mask", ["padded prompts"]), ("past_key_values", ["padded prompts", "the model's own cache"])],
+    [
+        ({"attention_mask"}, ["padded prompts"]),
+        ({"past_key_values", "cache"}, ["padded prompts", "the model's own cache"]),
+    ],
 )
 def test_a_model_that_ignores_padding_or_its_cache_still_samples_its_policy(ignored, off):
     engine = padded_engine("llama")
-    engine.model.model.register_forward_pre_hook(lambda _, args, kw: (args, kw | {ignored: None}), with_kwargs=True)
+    engine.model.model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | dict.fromkeys(ignored & kwargs.keys())), with_kwargs=True
+    )
     with pytest.warns(UserWarning, match="The fast path") as warned:
         groups = engine.sample(REQUESTS, DECODING)
     assert [name for name in FAST_PATHS if any(f"'{name}'" in str(each.message) for each in warned)] == off
@@ -90,6 +98,16 @@ def test_a_state_or_convolution_that_runs_on_between_samples_is_found(part, monk
     monkeypatch.setattr(TreeRecurrence, part, as_one_sequence)
     with pytest.warns(UserWarning, match="'packing' is off.*recurrent layer"):
         tiny_engine("qwen3_5_text")
+
+
+@pytest.mark.parametrize("fault", ["a window in place of chunks", "a temperature by the place in the row"])
+def test_the_check_reaches_past_llama_4s_real_chunks_and_temperature_steps(fault, monkeypatch):
+    if "window" in fault:
+        monkeypatch.setattr(attention, "AttentionLayer", lambda *settings: AttentionLayer(*settings[:4]))
+    else:
+        monkeypatch.setattr(packed, "_with_temperature_by_position", lambda _, own, *args, **kw: own(*args, **kw))
+    with pytest.warns(UserWarning, match="'packing' is off"):
+        TransformersEngine(tiny_model("llama4_text", attention_chunk_size=8192, floor_scale=8192), EngineSettings())
 
 
 def test_a_paged_sampler_that_loses_its_state_gives_way_to_the_models_own_cache(monkeypatch):

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The fast path")
 
 WITHOUT_RECORD = {
     "gpt2": {},
+    "opt": {"ffn_dim": 24, "word_embed_proj_dim": 32, "dropout": 0.1},
     "mamba": {"state_size": 4},
     "bloom": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -80,3 +81,18 @@ def test_a_model_trains_and_samples_as_in_transformers_on_its_documented_paths(f
     training = "packed" if engine._padded is None else "padded"
     sampling = "paged" if isinstance(engine._sampler, LocalSampler) else "stock"
     assert [training, sampling] == documented_paths()[family]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "kimi_k25", "gemma4", "nemotron_h", "llama4"])
+def test_the_trainer_replays_the_samplers_routes(family):
+    engine, requests = (
+        TransformersEngine(build(family), EngineSettings(micro_batch_size=4)),
+        requests_of((3, 6), (2, 1)),
+    )
+    groups = engine.sample(requests, Decoding(4, frozenset(), record_routes=True))
+    samples, sampled = as_samples(requests, groups), np.concatenate([each.logprobs for each in flat(groups)])
+    np.testing.assert_allclose(joined(engine.forward(samples)), sampled, atol=1e-4)
+    for sample in samples:
+        sample.routes[:] ^= 1  # each expert's neighbour
+    assert np.abs(joined(engine.forward(samples)).numpy() - sampled).max() > 1e-3

@@ -59,6 +59,7 @@ class TransformersEngine(Engine):
         self._rope = RopeByLength(model)
         self._decoder = decoder_of(model)
         self._padded = self._padded_forward_if_needed()
+        _turn_off_layer_dropout(model)
         if settings.recompute:
             _enable_recompute(model)
             if settings.offload_activations:
@@ -157,6 +158,13 @@ def _recomputable_layers(model: PreTrainedModel) -> list[nn.Module]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _turn_off_layer_dropout(model: PreTrainedModel) -> None:
+    """Zeroes the rates that older decoder layers apply themselves, since recompute needs those in training mode."""
+    for layer in _recomputable_layers(model):
+        rates = [name for name, value in vars(layer).items() if name.endswith("dropout") and isinstance(value, float)]
+        vars(layer).update(dict.fromkeys(rates, 0.0))
 
 
 def _enable_recompute(model: PreTrainedModel) -> None:
