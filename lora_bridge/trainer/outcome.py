@@ -7,6 +7,7 @@ from lora_bridge.console import log
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.run_dir.best import stop_reason
+from lora_bridge.run_dir.changes import recipe_settings
 from lora_bridge.run_dir.curves import CURVES_FILE, write_curves
 from lora_bridge.run_dir.folder import ADAPTER_FOLDER, BEST_FOLDER
 from lora_bridge.run_dir.history import newest_checkpoint
@@ -39,7 +40,7 @@ def report_outcome(recipe: Recipe) -> None:
     steps = read_metrics(folder)
     last, _ = newest_checkpoint(folder, verify=False)
     best = last.manifest.best if last else None
-    reason = stop_reason(best, last.manifest.run.settings) if last else None
+    reason = stop_reason(best, recipe_settings(recipe))
     if last and reason and last.manifest.step != last.manifest.run.num_steps:
         log(f"Stopped early, after step {last.manifest.step}: {reason}.")
     adapter = folder / ADAPTER_FOLDER
