@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     with redirect_stdout(sys.stderr):
         check_task_settings(recipe)
-        check_data(recipe.data, task_of(recipe).row_type)
+        check_data(recipe.data, task_of(recipe).row_type(recipe))
         adapter = _find_adapter(arguments.adapter, recipe)
         if adapter is not None:
             recipe = _with_trained_settings(arguments, adapter)

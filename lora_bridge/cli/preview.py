@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.rows is not None and arguments.rows < 0:
         raise UserError(f"--rows is {arguments.rows}. Give the number of rows to show, or 0 for the counts alone.")
     recipe = load_recipe(arguments.recipe, arguments.overrides)
-    row_type = task_of(recipe).row_type
+    row_type = task_of(recipe).row_type(recipe)
     with redirect_stdout(sys.stderr):  # Warnings must not get between the lines of JSON.
         check_task_settings(recipe)
         check_data(recipe.data, row_type)

@@ -13,10 +13,14 @@ TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class Cells(dict[str, Any]):
-    """A row's values, which count as used once they are read with `[]`. `get` and `items` only look."""
+    """A row's values, which count as used once they are read with `[]`. `get` and `items` only look.
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        super().__init__(values)
+    The keys are plain names. `own_names` has them as the file spells them, in the same order.
+    """
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        super().__init__(with_plain_names(row))
+        self.own_names = tuple(row)
         self._used: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from lora_bridge.data.background import add_context, add_history
-from lora_bridge.data.cells import as_flag, as_structure, as_text, is_filled
+from lora_bridge.data.cells import Cells, as_flag, as_structure, as_text, is_filled
 from lora_bridge.data.columns import LABELS, PROMPT_COLUMNS, ColumnRoles, cell, usual_completion
 from lora_bridge.data.messages import INSTRUCTION_ROLES, Conversation, as_conversation, holds_messages, spells_messages
 from lora_bridge.data.refusals import refuse_unlearnable
@@ -22,7 +22,10 @@ class Question(NamedTuple):
     conversation: Conversation
     label: str | None
     fields: dict[str, Any]
-    drops_answer: bool = False  # The row closed with an answer that is not its label.
+    drops_answer: bool  # The row closed with an answer that is not its label.
+    prompt_column: dict[str, Any]  # The column that the conversation came from, by its plain name.
+    own_names: dict[str, str]  # The file's spelling of each column whose plain name differs from it.
+    is_text: bool  # That column holds one message as text.
 
 
 def _column_as_turns(values: dict[str, Any], column: str, role: str) -> Conversation:
@@ -158,4 +161,10 @@ def parse_question(values: dict[str, Any], roles: ColumnRoles, section: DataSect
         _check_label_not_lost(conversation, values, roles, label)
     drops_answer = answer is not None and (answer_label not in (None, label) or len(answer) > 2)
     fields = {name: value for name, value in values.items() if name not in (roles.messages, roles.prompt)}
-    return Question(conversation, label, {**fields, "prompt": asked[-1]}, drops_answer)
+    prompt_column = {name: value for name, value in values.items() if name not in fields}
+    spellings = zip(values, values.own_names, strict=True) if isinstance(values, Cells) else ()
+    own_names = {plain: own for plain, own in spellings if plain != own}
+    is_text = roles.prompt is not None and not holds_messages(cell(values, roles.prompt))
+    return Question(
+        conversation, label, {**fields, "prompt": asked[-1]}, drops_answer, prompt_column, own_names, is_text
+    )

@@ -71,7 +71,7 @@ class RowType(ABC, Generic[Example, Item]):
         for where, raw in source.rows(partial(self._is_header, columns=section.columns)):
             try:
                 check_limits(raw)
-                roles, example, unused = self._parse_any_shape(with_plain_names(raw), section)
+                roles, example, unused = self._parse_any_shape(raw, section)
             except RowError as error:
                 raise error.at(where) from None
             first = first or (where, roles)
@@ -80,21 +80,22 @@ class RowType(ABC, Generic[Example, Item]):
                 check_no_field_lost(first, (where, roles))
             yield where, example, unused
 
-    def _parse_any_shape(self, values: dict[str, Any], section: DataSection) -> tuple[ColumnRoles, Example, list[str]]:
+    def _parse_any_shape(self, row: dict[str, Any], section: DataSection) -> tuple[ColumnRoles, Example, list[str]]:
         """Parses a row, if need be without its empty columns: a table of mixed shapes gives each row all columns."""
+        values = with_plain_names(row)
         try:
-            return self._parse_as(self.find_columns(tuple(values), section.columns), values, section)
+            return self._parse_as(self.find_columns(tuple(values), section.columns), row, section)
         except RowError as error:
             try:
                 roles = self.find_columns(tuple(name for name in values if is_filled(values[name])), section.columns)
             except RowError:
                 raise error from None
-            return self._parse_as(roles, values, section)
+            return self._parse_as(roles, row, section)
 
     def _parse_as(
-        self, roles: ColumnRoles, values: dict[str, Any], section: DataSection
+        self, roles: ColumnRoles, row: dict[str, Any], section: DataSection
     ) -> tuple[ColumnRoles, Example, list[str]]:
-        cells = Cells(values)
+        cells = Cells(row)
         return roles, self.parse(cells, roles, section), cells.unused()
 
     def _is_header(self, cells: list[str], columns: ColumnsSection) -> bool:

@@ -13,12 +13,13 @@ from lora_bridge.errors import UserError
 from lora_bridge.recipe.data_path import DATA_PATH, parse_data_path, read_data_path
 from lora_bridge.recipe.keys import KEYS, SECTIONS, RecipeKey, describe_unknown, mapping_that_holds
 from lora_bridge.recipe.locations import (
+    CODE_KEYS,
     INPUT_PATH_KEYS,
     absolute,
     find_recipe,
     is_shipped_folder,
+    resolve_code,
     resolve_input,
-    resolve_reward,
 )
 from lora_bridge.recipe.other_trainers import advice_for
 from lora_bridge.recipe.schema import Recipe
@@ -229,8 +230,8 @@ class _RecipeBuilder:
         if name == DATA_PATH and value != self.values.get(name) and not is_shipped_folder(folder):
             # What a shipped recipe says of its own data is not true of the user's.
             self._unset([k for k in _SOURCE_KEYS if k in self.origins and is_shipped_folder(self.origins[k][1])])
-        if key.name == "grpo.reward":
-            value = resolve_reward(value, folder)
+        if key.name in CODE_KEYS and value is not None:
+            value = resolve_code(value, folder)
         self.values[key.name] = value
         self.origins[key.name] = (where, folder)
         self.set_in_layer.add(key.name)

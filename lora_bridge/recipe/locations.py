@@ -9,6 +9,8 @@ from lora_bridge.errors import UserError, did_you_mean
 
 # The keys that name something to read. Besides a path, some take a Hub name or generated:NAME.
 INPUT_PATH_KEYS = ("model.path", "data.path", "data.eval_path", "data.chat_template", "lora.init_from")
+# The keys that name Python code.
+CODE_KEYS = ("grpo.reward", "grpo.tools", "grpo.environment")
 
 _PACKAGED = Path(__file__).resolve().parent / "shipped"
 _SHIPPED_FOLDER = _PACKAGED if _PACKAGED.is_dir() else _PACKAGED.parents[2] / "recipes"
@@ -70,10 +72,12 @@ def resolve_input(text: str, folder: Path | None) -> str:
     return absolute(text, folder) if text.startswith(("~", "./", "../")) else text
 
 
-def resolve_reward(spec: str | dict[str, float], folder: Path | None) -> str | dict[str, float]:
-    """Returns `spec` with the file in each `file.py:name` resolved as `resolve_input` does."""
+def resolve_code(spec: str | dict[str, float], folder: Path | None) -> str | dict[str, float]:
+    """Returns `spec` with the file in each `file.py` or `file.py:name` resolved as `resolve_input` does."""
 
     def resolve(name: str) -> str:
+        if name.endswith(".py"):
+            return resolve_input(name, folder)
         file, _, function = name.rpartition(":")
         return f"{resolve_input(file, folder)}:{function}" if file.endswith(".py") else name
 

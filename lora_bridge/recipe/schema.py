@@ -1,5 +1,7 @@
 """Declares the keys of a recipe, with their types and defaults. docs/recipes.md says what each one means."""
 
+import fractions
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -18,7 +20,8 @@ from pydantic import (
 
 from lora_bridge.spec import Backend, ExpertMode, LoraSpec
 
-LossForm = Literal["grpo", "dapo", "dr_grpo", "gspo"]
+LossForm = Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"]
+_TOKENS_FOR_A_REPLY = 256
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 # These limits are far above any real run. They turn a slip of the keyboard into an error, in place of a hang.
@@ -151,6 +154,13 @@ class TrainSection(Section):
         """Whether the run writes best/. One that stops for lack of progress always does, as its last step is worse."""
         return self.keep_best or self.patience is not None
 
+    def num_steps(self, rows_per_epoch: int) -> int:
+        """Returns the length of the run, which `epochs` gives only together with the size of the data."""
+        if not self.epochs:
+            return self.steps or 0
+        # Through the decimal text, since 0.07 * 100 in floating point would round up to 8.
+        return math.ceil(fractions.Fraction(str(self.epochs)) * rows_per_epoch / self.batch_size)
+
     @property
     def watches_held_out(self) -> bool:
         return self.keeps_best or self.stop_at is not None
@@ -176,8 +186,14 @@ class MegatronSection(Section):
 
 class GrpoSection(Section):
     group_size: Annotated[int, Field(ge=2)] = 8
-    reward: str | dict[str, float] = "math"
+    reward: str | dict[str, float] | None = "math"
+    tools: str | None = None
+    environment: str | None = None
     reward_timeout: PositiveFloat = 30.0
+    reward_concurrency: Annotated[int, Field(gt=0, le=4096)] = 64
+    resample_flat_groups: bool | Annotated[int, Field(ge=0, le=100)] = False
+    overlong_tokens: NonNegativeInt = 0
+    overlong_penalty: NonNegativeFloat = 1.0
     loss: LossForm = "dapo"
     clip_low: Annotated[float, Field(gt=0, le=1)] | None = None
     clip_high: PositiveFloat | None = None
@@ -188,6 +204,15 @@ class GrpoSection(Section):
     mask_truncated: bool = False
     routing_replay: bool = False
     max_logprob_gap: PositiveFloat = 0.05
+    mask_gap_above: PositiveFloat | None = None
+
+    @property
+    def reward_names(self) -> list[str]:
+        return [self.reward] if isinstance(self.reward, str) else list(self.reward or ())
+
+    @property
+    def num_resampling_rounds(self) -> int:
+        return 3 if self.resample_flat_groups is True else int(self.resample_flat_groups)
 
     @property
     def num_mini_batches(self) -> int:
@@ -203,12 +228,22 @@ class RolloutSection(Section):
     backend: Literal["local", "vllm", "sglang"] = "local"
     url: Annotated[str | list[str] | None, AfterValidator(_one_or_several)] = None
     max_new_tokens: Annotated[int, Field(gt=0, le=10_000_000)] = 1024
+    max_turns: Annotated[int, Field(gt=0, le=10_000)] = 1
+    max_episode_tokens: Annotated[int, Field(gt=0, le=10_000_000)] | None = None
+    max_staleness: Annotated[int, Field(ge=0, le=1)] = 0
     temperature: PositiveFloat = 1.0
     batch_size: PositiveInt = 256
     cuda_graphs: bool = True
     timeout: Annotated[float, Field(gt=0, le=1_000_000_000)] = 1200.0
     retries: NonNegativeInt = 3
     adapter_dir: str | None = None
+
+    @property
+    def most_tokens(self) -> int:
+        """The most tokens that can follow a prompt: the model's, and those of tools and environments."""
+        # A reply and its markup get a little room even where the model's turns are very short.
+        usual = self.max_turns * self.max_new_tokens + (self.max_turns - 1) * _TOKENS_FOR_A_REPLY
+        return self.max_episode_tokens or usual
 
     @property
     def urls(self) -> list[str]:

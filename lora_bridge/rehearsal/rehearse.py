@@ -3,9 +3,10 @@
 import os
 import re
 import tempfile
+from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ from lora_bridge.recipe.schema import Recipe
 from lora_bridge.rehearsal.miniature import miniature_config, write_miniature
 from lora_bridge.rehearsal.oracle import Oracle
 from lora_bridge.rehearsal.shadow import ShadowedEngine
-from lora_bridge.sampling.protocol import Decoding, Request
+from lora_bridge.sampling.protocol import Completion, Decoding, NextTurn, Request
 from lora_bridge.tasks import task_of
 from lora_bridge.tasks.protocol import Overrides
 from lora_bridge.trainer.building import build_engine, build_task
@@ -43,7 +44,7 @@ def rehearse_recipe(recipe: Recipe) -> int:
     transformers_logging.disable_progress_bar()
     task = task_of(recipe)
     if _has_local_data(recipe):
-        check_data(recipe.data, task.row_type)
+        check_data(recipe.data, task.row_type(recipe))
     name = choose_engine(recipe, rehearse=True, rollout_backend=task.rollout_backend(recipe))
     config = model_config(recipe)
     layout = megatron_settings(recipe)
@@ -86,7 +87,7 @@ def _num_layers(recipe: Recipe, config: PretrainedConfig, layout: MegatronSettin
 
 def _miniature_recipe(recipe: Recipe, folder: Path) -> Recipe:
     """Returns `recipe` for the miniature in `folder`, with a few short steps and nothing that needs a network."""
-    values = recipe.model_dump() | {"output_dir": str(folder), "log": {}}
+    values: dict[str, Any] = recipe.model_dump() | {"output_dir": str(folder), "log": {}}
     if not _has_local_data(recipe):
         values["data"] = {"path": "generated:mixed"}
     elif not isinstance(recipe.data.path, str):
@@ -149,6 +150,14 @@ def _randomise_zeros(engine: Engine) -> AdapterWeights:
 def _try_sampler(shadow: ShadowedEngine) -> None:
     """Samples from the trained adapter whatever the task, with prompts on both sides of the miniature's window."""
     random = np.random.default_rng(0)
-    requests = [Request(random.integers(3, 256, size=length), seeds=[0, 1]) for length in (3, 21)]
     for temperature in (0.0, 0.7):
-        shadow.sample(requests, Decoding(max_new_tokens=10, stop_token_ids=frozenset(), temperature=temperature))
+        prompts = [random.integers(3, 256, size=length) for length in (3, 21)]
+        requests = [Request(prompt, seeds=[0, 1], on_turn=_second_turn) for prompt in prompts]
+        shadow.sample(requests, Decoding(10, frozenset(), temperature, max_episode_tokens=20))
+
+
+def _second_turn(place: int, turn: Completion) -> Future[NextTurn | None]:
+    """Follows a first turn of 10 tokens with a reply and a shorter turn. A random model would never call a tool."""
+    reply: Future[NextTurn | None] = Future()
+    reply.set_result(NextTurn(np.arange(5, 10), max_new_tokens=3) if len(turn.token_ids) == 10 else None)
+    return reply

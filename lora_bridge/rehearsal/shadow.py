@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lora_bridge.adapters.layout import FACTORS, Factor
@@ -14,7 +17,7 @@ from lora_bridge.data.sample import Sample
 from lora_bridge.engines.base import PLAIN_SCORING, Engine
 from lora_bridge.engines.protocol import DEFAULT_ADAPTER, Loss, LossItem, LossResult, Scoring, TokenScores, samples_of
 from lora_bridge.rehearsal.oracle import Oracle
-from lora_bridge.sampling.protocol import Completion, Decoding, Request, as_sample
+from lora_bridge.sampling.protocol import Completion, Decoding, NextTurn, Request, as_sample
 
 # One tensor for each factor of each projection.
 _PerFactor = dict[tuple[str, Factor], Tensor]
@@ -87,18 +90,18 @@ class ShadowedEngine:
     def sample(
         self, requests: Sequence[Request], decoding: Decoding, *, adapter: str | None = DEFAULT_ADAPTER
     ) -> list[list[Completion]]:
-        groups = self.engine.sample(requests, decoding, adapter=adapter)
+        turns: list[tuple[NDArray[np.integer], Completion]] = []
+        groups = self.engine.sample([_recording(request, turns) for request in requests], decoding, adapter=adapter)
         weights = self._weights(adapter)
-        for request, group in zip(requests, groups, strict=True):
-            for completion in group:
-                # Without its routes, so that the oracle also checks the sampler's choice of experts.
-                sample = replace(as_sample(request.token_ids, completion), routes=None)
-                sampled = torch.from_numpy(completion.logprobs)
-                expected = self.oracle.logprobs(sample, weights, decoding.temperature or 1.0)
-                self._compare("sampled log-probabilities", sampled, expected)
-                if decoding.temperature == 0:  # Each token must also be the likeliest.
-                    likeliest = self.oracle.distributions(sample, weights, 1.0).amax(1)
-                    self._compare("sampled log-probabilities", sampled, likeliest)
+        for context, completion in (turn for theirs in self.engine.world.gather(turns) for turn in theirs):
+            # Without its routes, so that the oracle also checks the sampler's choice of experts.
+            sample = replace(as_sample(context, completion), routes=None)
+            sampled = torch.from_numpy(completion.logprobs)
+            expected = self.oracle.logprobs(sample, weights, decoding.temperature or 1.0)
+            self._compare("sampled log-probabilities", sampled, expected)
+            if decoding.temperature == 0:  # Each token must also be the likeliest.
+                likeliest = self.oracle.distributions(sample, weights, 1.0).amax(1)
+                self._compare("sampled log-probabilities", sampled, likeliest)
         return groups
 
     def _weights(self, adapter: str | None) -> AdapterWeights:
@@ -115,3 +118,17 @@ class ShadowedEngine:
 
 def _per_factor(weights: AdapterWeights) -> _PerFactor:
     return {(name, factor): factors.factor(factor) for name, factors in weights.items() for factor in FACTORS}
+
+
+def _recording(request: Request, turns: list[tuple[NDArray[np.integer], Completion]]) -> Request:
+    """Returns a copy of `request` that adds each of its turns to `turns`, with all the tokens that came before it."""
+    contexts = [request.token_ids] * len(request.seeds)
+
+    def on_turn(place: int, turn: Completion) -> Future[NextTurn | None] | None:
+        turns.append((contexts[place], turn))
+        reply = request.on_turn and request.on_turn(place, turn)
+        if reply is not None and (next_turn := reply.result()) is not None:
+            contexts[place] = np.concatenate([contexts[place], turn.token_ids, next_turn.token_ids])
+        return reply
+
+    return replace(request, on_turn=on_turn)

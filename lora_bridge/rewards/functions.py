@@ -66,20 +66,8 @@ class RewardFunction:
         return later() if inspect.isawaitable(returned) else self._grades(call, returned)
 
     def _grades(self, call: _Call, returned: Any) -> list[Grade]:
-        grades = []
-        for value, info in call.results(returned):
-            is_dict = isinstance(value, Mapping)
-            number = value.get("score", "") if is_dict else value
-            if is_dict:
-                info = info | {str(key): item for key, item in value.items() if key != "score"}
-            # TRL turns None into NaN, and then skips both.
-            if self.description["batches"] and (number is None or number != number):
-                grades.append(Grade(score=None, info=info))
-            elif hasattr(number, "__float__"):
-                grades.append(Grade(score=float(number), info=info))
-            else:
-                raise TypeError(f"the reward returned {value!r:.80}, not a number or a dict with a 'score'")
-        return grades
+        may_skip = self.description["batches"]
+        return [as_grade(value, info, may_skip=may_skip) for value, info in call.results(returned)]
 
     def _find_names(self) -> bool:
         """Works out what to pass to a function of one answer, and returns whether it needs a label."""
@@ -122,6 +110,20 @@ class _One:
 
     def results(self, returned: Any) -> list[tuple[Any, dict[str, Any]]]:
         return [(returned, {})]
+
+
+def as_grade(value: Any, info: Mapping[str, Any] | None = None, *, may_skip: bool = False) -> Grade:
+    """Reads a reward's value for one answer. With `may_skip`, None and NaN mean that it does not apply, as in TRL."""
+    info = dict(info or {})
+    number = value
+    if isinstance(value, Mapping):
+        number = value.get("score", "")
+        info |= {str(key): item for key, item in value.items() if key != "score"}
+    if may_skip and (number is None or number != number):
+        return Grade(score=None, info=info)
+    if not hasattr(number, "__float__"):
+        raise TypeError(f"the reward returned {value!r:.80}, not a number or a dict with a 'score'")
+    return Grade(score=float(number), info=info)
 
 
 def _takes_batches(parameters: Mapping[str, inspect.Parameter]) -> bool:

@@ -40,12 +40,13 @@ class Replica:
         if self._api.admin_key_variable:
             self._check_admin_key(cancellation)
         base = models[0]  # Both servers list the base model before the adapters.
-        needed = longest_prompt + decoding.max_new_tokens
+        needed = longest_prompt + decoding.most_tokens
+        limit = "rollout.max_episode_tokens" if decoding.max_episode_tokens else "rollout.max_new_tokens"
         if isinstance(length := base.get("max_model_len"), int) and length < needed:
             raise UserError(
                 f"The rollout server at {self.url} has a context of {length} tokens. The longest prompt, of "
-                f"{longest_prompt}, and rollout.max_new_tokens={decoding.max_new_tokens} need {needed}. Start it with "
-                f"{self._api.context_option} {needed}, or lower rollout.max_new_tokens or data.max_length."
+                f"{longest_prompt}, and {limit}={decoding.most_tokens} need {needed}. Start it with "
+                f"{self._api.context_option} {needed}, or lower {limit} or data.max_length."
             )
         if self._api.logprobs_option and decoding.temperature != 1 and self._has_raw_logprobs(base["id"], cancellation):
             log(

@@ -6,9 +6,12 @@ import shutil
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
 
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.distributed import World
@@ -16,8 +19,8 @@ from lora_bridge.errors import UserError
 from lora_bridge.progress import WorkProgress
 from lora_bridge.rollouts.cancellation import Cancellation
 from lora_bridge.rollouts.replica import Replica
-from lora_bridge.rollouts.waiting import as_finished, wait_on_first_rank
-from lora_bridge.sampling.protocol import Completion, Decoding, Request
+from lora_bridge.rollouts.waiting import FirstRankJob, as_finished
+from lora_bridge.sampling.protocol import Completion, Decoding, Request, SampleFunction
 
 _Result = TypeVar("_Result")
 _ADAPTER_NAME = re.compile("lora-bridge-[0-9a-f]{16}")
@@ -63,11 +66,15 @@ class ServerSampler:
         """Replaces the servers' adapter with `weights()`. Every rank must call this, since all help to gather them."""
         self._on_first_rank(partial(self._replace_adapter, weights()))
 
+    def start(self, work: Callable[[SampleFunction], _Result]) -> FirstRankJob[_Result]:
+        """Starts `work` on rank 0, with a function that samples on the servers. Do not `update` before it has ended."""
+        return FirstRankJob(
+            self._world, self.stop_signal, lambda cancellation: work(partial(self._sample, cancellation))
+        )
+
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
         """Returns one completion for each seed of each request, on every rank."""
-        rows = [(request, seed) for request in requests for seed in request.seeds]
-        completions = iter(self._on_first_rank(partial(self._generate_all, rows, decoding)))
-        return [[next(completions) for _ in request.seeds] for request in requests]
+        return self.start(lambda sample: sample(requests, decoding)).result()
 
     def close(self) -> None:
         """Unloads the adapter and deletes its files, as far as that is still possible."""
@@ -77,7 +84,7 @@ class ServerSampler:
             self._folder.rmdir()
 
     def _on_first_rank(self, action: Callable[[Cancellation], _Result]) -> _Result:
-        return wait_on_first_rank(self._world, self.stop_signal, action)
+        return FirstRankJob(self._world, self.stop_signal, action).result()
 
     def _on_each_replica(self, action: Callable[[Replica], None]) -> None:
         list(as_finished([[partial(action, replica)] for replica in self._replicas], concurrency=1))
@@ -113,16 +120,16 @@ class ServerSampler:
                 shutil.rmtree(path, ignore_errors=True)
             self._name_file.unlink()
 
-    def _generate_all(
-        self, rows: Sequence[tuple[Request, int]], decoding: Decoding, cancellation: Cancellation
-    ) -> list[Completion]:
-        """Samples each (request, seed) in `rows` concurrently, and returns the completions in the same order."""
+    def _sample(
+        self, cancellation: Cancellation, requests: Sequence[Request], decoding: Decoding
+    ) -> list[list[Completion]]:
+        """Samples for all the requests' seeds concurrently."""
         adapter = self._adapter
         assert adapter is not None, "update comes before sample"
+        rows = [(request, place) for request in requests for place in range(len(request.seeds))]
 
         def generate(replica: Replica, index: int) -> tuple[int, Completion]:
-            request, seed = rows[index]
-            return index, replica.generate(adapter, request.token_ids.tolist(), seed, decoding, cancellation)
+            return index, _play(partial(replica.generate, adapter, cancellation=cancellation), *rows[index], decoding)
 
         # Each server takes neighbouring rows, so that a group's prompt is in one prefix cache and is computed once.
         lanes: list[list[Callable[[], tuple[int, Completion]]]] = [[] for _ in self._replicas]
@@ -137,4 +144,22 @@ class ServerSampler:
             completions[index] = completion
             num_tokens += len(completion.token_ids)
             progress.update(len(completions), num_tokens)
-        return [completions[index] for index in range(len(rows))]
+        in_order = (completions[index] for index in range(len(rows)))
+        return [[next(in_order) for _ in request.seeds] for request in requests]
+
+
+def _play(
+    generate: Callable[[list[int], int, Decoding], Completion], request: Request, place: int, decoding: Decoding
+) -> Completion:
+    """Samples the turns of one episode, and returns the last. The server's prefix cache has the earlier ones."""
+    token_ids = request.token_ids.tolist()
+    seed = request.seeds[place]
+    while True:
+        turn = generate(token_ids, seed, decoding)
+        reply = request.on_turn and request.on_turn(place, turn)
+        if reply is None or (next_turn := reply.result()) is None:
+            return turn
+        token_ids = [*token_ids, *turn.token_ids.tolist(), *next_turn.token_ids.tolist()]
+        # With the same seed, a server would draw the same random numbers in every turn.
+        seed = int(np.random.SeedSequence([seed, len(token_ids)]).generate_state(1)[0])
+        decoding = replace(decoding, max_new_tokens=next_turn.max_new_tokens)

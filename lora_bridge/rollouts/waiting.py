@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from lora_bridge.distributed import World
 from lora_bridge.errors import Interrupted
@@ -14,29 +14,42 @@ _Result = TypeVar("_Result")
 _SECONDS_BETWEEN_CHECKS = 1.0
 
 
-def wait_on_first_rank(
-    world: World, stop_signal: Callable[[], int], action: Callable[[Cancellation], _Result]
-) -> _Result:
-    """Runs `action` on rank 0, and returns its result or raises its UserError on every rank.
+class FirstRankJob(Generic[_Result]):
+    """Runs `action` on a thread of rank 0, which must use no collective. Every rank makes the job, and waits for it."""
 
-    The ranks exchange a message every second meanwhile, so no collective reaches its timeout. If `stop_signal` returns
-    a signal's number on any of them, all raise Interrupted. Whatever ends the wait cancels the action's requests.
-    """
-    cancellation = Cancellation()
-    job: Future[_Result] = Future()
-    if world.is_first:
-        threading.Thread(target=_run, args=(job, lambda: action(cancellation)), daemon=True).start()
-    try:
-        while True:
-            if world.is_first:
-                wait([job], _SECONDS_BETWEEN_CHECKS)
-            signals, finished = zip(*world.gather((stop_signal(), job.done())), strict=True)
-            if finished[0]:
-                return world.on_first(job.result)
-            if any(signals):
-                raise Interrupted(max(signals))
-    finally:
-        cancellation.cancel()
+    def __init__(self, world: World, stop_signal: Callable[[], int], action: Callable[[Cancellation], _Result]) -> None:
+        self._world = world
+        self._stop_signal = stop_signal
+        self._cancellation = Cancellation()
+        self._job: Future[_Result] = Future()
+        if world.is_first:
+            threading.Thread(target=_run, args=(self._job, lambda: action(self._cancellation)), daemon=True).start()
+
+    def wait(self) -> None:
+        """Waits for the action to end. Whatever ends the wait cancels the action's requests.
+
+        The ranks exchange a message every second meanwhile, so no collective reaches its timeout. If `stop_signal`
+        returns a signal's number on any of them, all raise Interrupted.
+        """
+        try:
+            while True:
+                if self._world.is_first:
+                    wait([self._job], _SECONDS_BETWEEN_CHECKS)
+                signals, finished = zip(*self._world.gather((self._stop_signal(), self._job.done())), strict=True)
+                if finished[0]:
+                    return
+                if any(signals):
+                    raise Interrupted(max(signals))
+        finally:
+            self.cancel()
+
+    def result(self) -> _Result:
+        """Waits, and then returns the action's result or raises its UserError on every rank."""
+        self.wait()
+        return self._world.on_first(self._job.result)
+
+    def cancel(self) -> None:
+        self._cancellation.cancel()
 
 
 def as_finished(lanes: Sequence[Sequence[Callable[[], _Result]]], concurrency: int) -> Iterator[_Result]:

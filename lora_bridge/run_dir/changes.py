@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.run_dir.manifest import RunIdentity
 
-# These fix the adapter's shape and meaning, or the rows of each step.
+# These fix the adapter's shape and meaning, or the rows and the sampler of each step.
 _FIXED_KEYS = (
     "task",
     "model.quantize",
@@ -24,7 +24,10 @@ _FIXED_KEYS = (
     "data.shuffle",
     "train.batch_size",
     "train.seed",
+    "rollout.max_staleness",
 )
+# What a release that lacked these keys did.
+_BEFORE_THEY_EXISTED = {"model.quantize": None, "rollout.max_staleness": 0}
 ALLOW_DATA_CHANGE = "data.allow_change"
 _BASE_KEYS = ("model.path", "model.revision")
 
@@ -38,8 +41,7 @@ def recipe_settings(recipe: Recipe) -> dict[str, Any]:
 
 def changed_settings(before: RunIdentity, now: RunIdentity) -> dict[str, str]:
     """Returns a line to show for each key that differs. It skips keys that one side's release did not have."""
-    # A release with no model.quantize trained on the experts as they are stored.
-    old, new = {"model.quantize": None} | before.settings, now.settings
+    old, new = _BEFORE_THEY_EXISTED | before.settings, now.settings
     keys = [key for key in new if key in old and old[key] != new[key] and key != ALLOW_DATA_CHANGE]
     if "lora.init_from" in keys and _is_unresolved_form(new["lora.init_from"], of=old["lora.init_from"]):
         keys.remove("lora.init_from")

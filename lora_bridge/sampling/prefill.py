@@ -35,10 +35,12 @@ def run_prefills(policy: Policy, cache: PagedCache, prefills: list[Prefill]) -> 
             draws_B = _upload(np.array([sequence.draws[0] for sequence in sequences]), policy)
             tokens_B, logprobs_B = draw_tokens(logits_BV, draws_B, sequences[0].decoding.temperature)
             results = torch.stack([tokens_B.double(), logprobs_B.double()], dim=1).cpu().tolist()
-            for index, sequence, (token, logprob) in zip(contexts, sequences, results, strict=True):
+            for sequence, (token, logprob) in zip(sequences, results, strict=True):
                 sequence.token_ids.append(int(token))
                 sequence.logprobs.append(logprob)
-                sequence.routes += routes[index : index + 1]
+        for prefill, own in zip(batch, routes, strict=False):
+            for sequence in prefill.sequences:  # One that is recomputed lacks only the routes of a reply.
+                sequence.routes.append(own[sum(map(len, sequence.routes)) :])
 
 
 def _compute(policy: Policy, cache: PagedCache, batch: list[Prefill]) -> tuple[Tensor, list[np.ndarray]]:

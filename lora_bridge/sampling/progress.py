@@ -3,7 +3,7 @@
 import math
 
 from lora_bridge.progress import WorkProgress
-from lora_bridge.sampling.scheduler import Sequence
+from lora_bridge.sampling.sequence import Sequence
 
 
 class RolloutProgress:

@@ -1,8 +1,9 @@
 """The requests that a sampler takes and the completions that it returns, in this process or on a server."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,16 +11,30 @@ from numpy.typing import NDArray
 from lora_bridge.data.sample import Sample
 
 
+class NextTurn(NamedTuple):
+    """Continues an episode: the tokens to append, which are not sampled, and how many to sample after them at most."""
+
+    token_ids: NDArray[np.int64]
+    max_new_tokens: int
+
+
+# Takes the index of a seed and the turn that has just been sampled for it. None, now or later, ends the episode.
+OnTurn = Callable[[int, "Completion"], Future[NextTurn | None] | None]
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """A prompt that gets one completion for each seed.
 
     A sampler in this process calls `on_tokens` with all of a completion's tokens so far, as that completion grows.
+    Every sampler calls `on_turn`, on the rank that samples, as soon as a turn ends. Of an episode that has several
+    turns, the sampler returns the last.
     """
 
     token_ids: NDArray[np.integer]
     seeds: Sequence[int]
     on_tokens: Callable[[Sequence[int]], None] | None = None
+    on_turn: OnTurn | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +48,12 @@ class Decoding:
     stop_token_ids: frozenset[int]
     temperature: float = 1.0
     record_routes: bool = False
+    # Where episodes can have several turns: the most tokens after the prompt, appended ones included.
+    max_episode_tokens: int | None = None
+
+    @property
+    def most_tokens(self) -> int:
+        return self.max_episode_tokens or self.max_new_tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +61,7 @@ class Completion:
     """The tokens sampled after one prompt, with their log-probabilities at the sampling temperature.
 
     `token_ids` end with the stop token unless `truncated`.
-    `routes` is [tokens, routers, top-k]: the experts of the prompt's and the completion's tokens, less the last.
+    `routes` is [tokens, routers, top-k]: the experts of all tokens from the prompt's first on, less the last.
     """
 
     token_ids: NDArray[np.int64]
@@ -52,6 +73,9 @@ class Completion:
     def answer_ids(self) -> NDArray[np.int64]:
         """The sampled tokens without the stop token."""
         return self.token_ids if self.truncated else self.token_ids[:-1]
+
+
+SampleFunction = Callable[[Sequence[Request], Decoding], list[list[Completion]]]
 
 
 class Sampler(Protocol):

@@ -22,7 +22,7 @@ from lora_bridge.sampling.draw import draw_tokens
 from lora_bridge.sampling.graphs import GraphCapture, Step
 from lora_bridge.sampling.policy import Policy
 from lora_bridge.sampling.protocol import Decoding
-from lora_bridge.sampling.scheduler import Sequence
+from lora_bridge.sampling.sequence import Sequence
 
 # Graphs are captured for this many rows, then for twice as many, and so on up to the number of slots.
 _SMALLEST_GRAPH = 8
@@ -99,7 +99,13 @@ class DecodeRunner:
         recurrence = CachedRecurrence(self._cache.states, states_B)
         hidden_BH, routes_BYK = self._policy.forward(tokens_B, end_B - first_B - 1, attention, recurrence)
         draws_B = self._draws_TS.index_select(0, self._step_1)[0, :num_rows]
-        drawn_B, logprobs_B = draw_tokens(self._policy.logits(hidden_BH), draws_B, self._decoding.temperature)
+        has_turns = self._decoding.max_episode_tokens is not None
+        uniform_B = draws_B.clamp(min=0) if has_turns else draws_B
+        drawn_B, logprobs_B = draw_tokens(self._policy.logits(hidden_BH), uniform_B, self._decoding.temperature)
+        is_open_B = (drawn_B[:, None] != self._stop_tokens).all(1)
+        if has_turns:  # A draw of -1 - t forces the token t, which ends no turn.
+            drawn_B = torch.where(draws_B < 0, (-1 - draws_B).long(), drawn_B)
+            is_open_B |= draws_B < 0
 
         columns = [x[:, None] for x in (left_B, drawn_B, logprobs_B.view(torch.int32).long())]
         record = torch.cat(columns if routes_BYK is None else [*columns, routes_BYK.flatten(1)], dim=1).int()
@@ -108,7 +114,7 @@ class DecodeRunner:
         self._records[:, :num_rows].index_copy_(0, self._step_1, record[None])
 
         # A NaN compares as false, so a sequence whose logits are not finite stops too.
-        goes_on_B = (left_B > 1) & (drawn_B[:, None] != self._stop_tokens).all(1) & (logprobs_B > -torch.inf)
+        goes_on_B = (left_B > 1) & is_open_B & (logprobs_B > -torch.inf)
         left_B.sub_(1).mul_(goes_on_B)
         end_B.add_(goes_on_B)
         torch.where(goes_on_B, drawn_B, tokens_B, out=tokens_B)
@@ -131,8 +137,10 @@ class DecodeRunner:
         for slot, sequence in enumerate(batch):
             allocation = sequence.allocation
             assert allocation is not None
-            draws = sequence.draws[len(sequence.token_ids) :][: self._num_steps]
+            draws = sequence.draws[len(sequence.token_ids) :][: min(self._num_steps, sequence.num_left)]
             draws_TS[: len(draws), slot] = draws
+            if forced_ids := sequence.forced_ids[: self._num_steps]:
+                draws_TS[: len(forced_ids), slot] = -1 - np.array(forced_ids)
             state_5S[:, slot] = (
                 sequence.token_ids[-1],
                 allocation.first,
@@ -153,7 +161,12 @@ class DecodeRunner:
         if num_rows not in self._replays:
             step = partial(self._step, [self._cache.longest] * num_rows)
             self._upload([])  # so that warming up writes to no sequence's pages
-            kind = (num_rows, self._decoding.temperature == 0, self._decoding.record_routes)
+            kind = (
+                num_rows,
+                self._decoding.temperature == 0,
+                self._decoding.record_routes,
+                self._decoding.max_episode_tokens is None,
+            )
             replay = self._graphs.capture(step, kind, partial(self._verify, batch, step))
             if replay is None:
                 return None

@@ -17,7 +17,8 @@ from lora_bridge.sampling.prefill import run_prefills
 from lora_bridge.sampling.progress import RolloutProgress
 from lora_bridge.sampling.protocol import Completion, Decoding, Request
 from lora_bridge.sampling.runner import DecodeRunner
-from lora_bridge.sampling.scheduler import Scheduler, Sequence
+from lora_bridge.sampling.scheduler import Scheduler
+from lora_bridge.sampling.sequence import Sequence, sequences_of, still_to_sample
 
 # Decode steps between two looks at the results. On a GPU each look makes the device wait for the host. On a CPU it is
 # free, and a finished sequence's steps are not.
@@ -51,14 +52,14 @@ class LocalSampler:
     @torch.no_grad()
     def sample(self, requests: abc.Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
         """Returns a completion for each seed of each request. One whose logits are not finite ends there."""
-        groups = [[Sequence(request, seed, decoding) for seed in request.seeds] for request in requests]
+        groups = sequences_of(requests, decoding)
         if sequences := [sequence for group in groups for sequence in group]:
             lengths = [len(request.token_ids) for request in requests]
             num_slots = min(self._batch_size, len(sequences))
             # The host gives a length-dependent rotary embedding its lengths anew for every token.
             num_steps = _STEPS_AT_ONCE[self._device_kind] if self._policy.rope.threshold is None else 1
             most_resident = min(len(sequences), num_slots + max(map(len, groups)) - 1)
-            demand = Demand(lengths, num_slots, decoding.max_new_tokens, num_steps, most_resident)
+            demand = Demand(lengths, num_slots, decoding.most_tokens, num_steps, most_resident)
             with self._policy.sampling(decoding.record_routes):
                 self._complete(sequences, demand)
         return [[sequence.completion() for sequence in group] for group in groups]
@@ -69,7 +70,7 @@ class LocalSampler:
         policy, device = self._policy, self._policy.device
         plan = partial(plan_cache, policy.layers, policy.recurrent_layers, demand)
         size = plan(free_bytes(device) * _CACHE_SHARE[self._device_kind] - _WORKING_BYTES[self._device_kind])
-        while unfinished := [sequence for sequence in sequences if not sequence.is_finished]:
+        while unfinished := still_to_sample(sequences):
             try:
                 self._decode(unfinished, demand, size, progress)
             except torch.OutOfMemoryError:
@@ -91,7 +92,7 @@ class LocalSampler:
             scheduler.retire()
             if batch := scheduler.next_batch():
                 runner.decode(batch)
-                scheduler.retire()
+                scheduler.retire(demand.num_steps)
             progress.update()
 
 

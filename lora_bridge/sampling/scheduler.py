@@ -1,66 +1,26 @@
 """Continuous batching: which sequences decode next, and which wait for a slot or for cache.
 
 Sequences are served in order. When pages run out, the youngest gives its own back and is recomputed later from its
-tokens, so the oldest always gets on. Nothing here touches the device.
+tokens, so the oldest always gets on. Between two turns a sequence keeps its slot and its pages. Nothing here touches
+the device.
 """
 
 import math
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lora_bridge.sampling.cache import Allocation, PagedCache
-from lora_bridge.sampling.protocol import Completion, Decoding, Request
+from lora_bridge.sampling.sequence import Sequence
 
-
-@dataclass(eq=False)
-class Sequence:
-    """Holds one unfinished completion. Its state is all on the host, so its pages can be freed and recomputed."""
-
-    request: Request
-    seed: int
-    decoding: Decoding
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    routes: list[NDArray[np.int16]] = field(default_factory=list)
-    allocation: Allocation | None = None
-    prefilled_length: int = 0  # its `length` when its keys were last computed afresh
-
-    @cached_property
-    def draws(self) -> NDArray[np.float64]:
-        """One uniform number for each token. They come from the seed alone, so no scheduling changes the tokens."""
-        return np.random.RandomState(self.seed).random_sample(self.decoding.max_new_tokens)
-
-    @property
-    def length(self) -> int:
-        return len(self.request.token_ids) + len(self.token_ids)
-
-    @property
-    def num_left(self) -> int:
-        return self.decoding.max_new_tokens - len(self.token_ids)
-
-    @property
-    def is_finished(self) -> bool:
-        if not self.token_ids:
-            return False
-        has_stopped = self.token_ids[-1] in self.decoding.stop_token_ids
-        return has_stopped or not self.num_left or not math.isfinite(self.logprobs[-1])
-
-    def context(self) -> NDArray[np.int64]:
-        """The tokens whose keys must be cached. The last sampled token is the next decode step's input."""
-        return np.concatenate([self.request.token_ids, self.token_ids[:-1]]).astype(np.int64)
-
-    def completion(self) -> Completion:
-        return Completion(
-            np.array(self.token_ids, np.int64),
-            np.array(self.logprobs, np.float32),
-            truncated=self.token_ids[-1] not in self.decoding.stop_token_ids,
-            routes=np.concatenate(self.routes) if self.routes else None,
-        )
+# A sequence takes its reply after this many decode steps, or when no other can run. Taking it as soon as it is there
+# would make the batches, and so their rounding, depend on how fast the tools happen to be.
+_STEPS_TO_WAIT = 256
+# A reply up to this long is fed through decode steps, onto the cached keys. For a longer one a new prefill is quicker.
+_MOST_FORCED_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -104,6 +64,7 @@ class Scheduler:
             return prefills
         self.next_batch()  # those that are running take their pages first
         while self._waiting and (num_free := self._num_slots - len(self._resident)) > 0:
+            self._waiting[0].append_forced()
             group = self._next_group()
             if not (group := group[: self._cache.num_with_state(len(group))]):
                 break
@@ -125,20 +86,38 @@ class Scheduler:
         """Returns the sequences to decode, each with pages for its next steps. The youngest make room if need be."""
         index = 0
         while index < min(self._num_slots, len(self._resident)):
-            if self._reserve(self._resident[index]):
+            if self._resident[index].reply or self._reserve(self._resident[index]):
                 index += 1
+            elif self._resident[-1].reply:  # Its episode may be over.
+                self._resident[-1].take_reply()
+                self._free()
+                index = 0
             else:
                 assert len(self._resident) > 1, "the cache holds any one sequence"
                 self._release(self._resident[-1])
                 self._waiting.appendleft(self._resident.pop())
-        return self._resident[:index]
+        return [sequence for sequence in self._resident[:index] if not sequence.reply]
 
-    def retire(self) -> None:
-        """Frees the slots and pages of the sequences that have finished, or must be recomputed."""
+    def retire(self, num_steps: int = 0) -> None:
+        """Ends the turns that have finished in the last `num_steps` decode steps, and starts those that are due."""
+        for sequence in self._resident:
+            sequence.steps_waited += num_steps
+            sequence.end_turn()
+        self._free()
+        is_idle = all(sequence.reply for sequence in self._resident[: self._num_slots])
+        for sequence in self._resident:
+            if is_idle or sequence.steps_waited >= _STEPS_TO_WAIT:
+                sequence.take_reply()
+        self._free()
+
+    def _free(self) -> None:
+        """Frees the slots and pages of the sequences that are over, or must be recomputed."""
         for sequence in reversed(self._resident):
-            if sequence.is_finished:
+            num_forced = len(sequence.forced_ids)
+            passes_threshold = sequence.prefilled_length <= self._rope_threshold < sequence.length + num_forced
+            if sequence.is_over:
                 self._release(sequence)
-            elif sequence.prefilled_length <= self._rope_threshold < sequence.length:
+            elif not sequence.reply and (passes_threshold or num_forced > _MOST_FORCED_TOKENS):
                 self._release(sequence)
                 self._waiting.appendleft(sequence)
         self._resident = [sequence for sequence in self._resident if sequence.allocation is not None]
@@ -147,7 +126,12 @@ class Scheduler:
         """The first waiting sequence, and those right after it whose context is the same prompt."""
         first, group = self._waiting[0], []
         for sequence in self._waiting:
-            if sequence.request is not first.request or sequence.length != first.length or len(sequence.token_ids) > 1:
+            if (
+                sequence.request is not first.request
+                or sequence.length != first.length
+                or len(sequence.token_ids) > 1
+                or sequence.forced_ids
+            ):
                 break
             group.append(sequence)
         return group or [first]

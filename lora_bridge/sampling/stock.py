@@ -18,7 +18,7 @@ from lora_bridge.models.huggingface.routing import recorded_routes
 from lora_bridge.sampling.draw import draw_tokens
 from lora_bridge.sampling.progress import RolloutProgress
 from lora_bridge.sampling.protocol import Completion, Decoding, Request
-from lora_bridge.sampling.scheduler import Sequence
+from lora_bridge.sampling.sequence import Sequence, sequences_of, still_to_sample
 
 
 class StockSampler:
@@ -35,18 +35,22 @@ class StockSampler:
     @torch.no_grad()
     def sample(self, requests: abc.Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
         """Returns a completion for each seed of each request. One whose logits are not finite ends there."""
-        groups = [[Sequence(request, seed, decoding) for seed in request.seeds] for request in requests]
-        sequences = sorted((sequence for group in groups for sequence in group), key=lambda sequence: sequence.length)
+        groups = sequences_of(requests, decoding)
+        sequences = [sequence for group in groups for sequence in group]
         progress = RolloutProgress(sequences)
-        alike = [list(run) for _, run in groupby(sequences, lambda sequence: self._pads or sequence.length)]
-        for run in alike:
-            for start in range(0, len(run), self._batch_size):
-                self._complete(run[start : start + self._batch_size], decoding, progress)
+        # A round for each turn. `generate` computes the earlier turns again.
+        while unfinished := sorted(still_to_sample(sequences), key=lambda sequence: sequence.length):
+            alike = [list(run) for _, run in groupby(unfinished, lambda sequence: self._pads or sequence.length)]
+            for run in alike:
+                for start in range(0, len(run), self._batch_size):
+                    self._complete(run[start : start + self._batch_size], decoding, progress)
         return [[sequence.completion() for sequence in group] for group in groups]
 
     def _complete(self, batch: list[Sequence], decoding: Decoding, progress: RolloutProgress) -> None:
         device, width = self._model.device, batch[-1].length
-        prompts_BL = np.stack([np.pad(s.context(), (width - s.length, 0), "edge") for s in batch])
+        prompts_BL = np.stack(
+            [np.pad([*s.request.token_ids, *s.token_ids], (width - s.length, 0), "edge") for s in batch]
+        ).astype(np.int64)
         mask_BL = np.stack([np.arange(width) >= width - sequence.length for sequence in batch])
 
         def draw(_: Tensor, logits_BV: Tensor) -> Tensor:
@@ -60,6 +64,7 @@ class StockSampler:
                 if not sequence.is_finished:
                     sequence.token_ids.append(token)
                     sequence.logprobs.append(logprob)
+                    sequence.end_turn()
             progress.update()
             return torch.zeros_like(logits_BV).scatter_(1, tokens_B[:, None], 1.0)
 
@@ -78,12 +83,12 @@ class StockSampler:
 
 
 def _add_routes(batch: list[Sequence], chosen: list[Tensor]) -> None:
-    """Moves one forward pass's routes out of `chosen`: a whole prompt's at first, and later the last token's."""
+    """Moves one forward pass's routes out of `chosen`: a whole context's at first, and later the last token's."""
     routes_BLYK = torch.stack(chosen, dim=1).unflatten(0, (len(batch), -1)).to(torch.int16).cpu().numpy()
     chosen.clear()
     for sequence, own in zip(batch, routes_BLYK, strict=True):
         if not sequence.is_finished:
-            sequence.routes.append(own[-1:] if sequence.token_ids else own[-sequence.length :])
+            sequence.routes.append(own[sum(map(len, sequence.routes)) - sequence.length :])
 
 
 @contextmanager

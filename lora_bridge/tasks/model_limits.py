@@ -15,11 +15,16 @@ _STRETCHING = ("yarn", "linear", "dynamic")
 
 
 def check_rows_fit(
-    context: TaskContext, train: Mixture[Any], held_out: Mixture[Any] | None, *, max_new_tokens: int = 0
+    context: TaskContext,
+    train: Mixture[Any],
+    held_out: Mixture[Any] | None,
+    *,
+    max_new_tokens: int = 0,
+    limit: str = "rollout.max_new_tokens",
 ) -> None:
     """Refuses a token id that the embedding lacks, and warns of rows longer than the model's context.
 
-    A row's length includes `max_new_tokens` for its completion.
+    A row's length includes `max_new_tokens` for its completion, which the recipe key `limit` sets.
     """
     config = load_config(context.source).get_text_config()
     positions = num_positions(config)
@@ -35,8 +40,8 @@ def check_rows_fit(
             )
         lengths = rows.lengths() + max_new_tokens
         if positions and (count := int((lengths > positions).sum())):
-            verb = f"would, with rollout.max_new_tokens={max_new_tokens}, pass" if max_new_tokens else "pass"
-            keys = "rollout.max_new_tokens or data.max_length" if max_new_tokens else "data.max_length"
+            verb = f"would, with {limit}={max_new_tokens}, pass" if max_new_tokens else "pass"
+            keys = f"{limit} or data.max_length" if max_new_tokens else "data.max_length"
             log(
                 f"warning: {count:,} {name} rows {verb} the model's {positions} positions, with up to {lengths.max()} "
                 f"tokens. The model was not trained for such lengths. Lower {keys}."

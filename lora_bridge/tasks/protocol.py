@@ -33,8 +33,8 @@ class TaskDefinition:
 
     # Imports the task's class and makes an instance.
     build: Callable[[Recipe, TaskContext], Task[Any, Any]]
-    # The kind of row that it trains on.
-    row_type: RowType[Any, Any]
+    # Returns the kind of row that it trains on.
+    row_type: Callable[[Recipe], RowType[Any, Any]]
     # Returns what a rehearsal must change for this task, given a recipe that is already for the miniature model.
     miniature: Callable[[Recipe], Overrides]
     # The recipe sections that it reads, besides those that every task does.
@@ -88,11 +88,18 @@ class Task(ABC, Generic[Row, Score]):
         self.recipe = recipe
         self.context = context
         self.data = data
+        self.num_steps = recipe.train.num_steps(data.train.rows_per_epoch)
         log(data.summary())
 
     def batch(self, step: int) -> list[Row]:
         """Returns the training rows of `step`, which depend on the recipe and the data alone."""
         return [self.data.train.splits[name][index] for name, index in self._places(step)]
+
+    def spare_rows(self, count: int, step: int, attempt: int) -> list[Row]:
+        """Returns up to a batch of further rows for `step`, drawn at random, so that later steps keep their own."""
+        train = self.recipe.train
+        places = self.data.train.places(train.batch_size, step, seed=train.seed + (attempt << 64), shuffle=True)
+        return [self.data.train.splits[name][index] for name, index in places[:count]]
 
     def source_shares(self, step: int) -> dict[str, float]:
         """Returns `share/SOURCE`, the fraction of the step's rows, for each source of a mixture."""

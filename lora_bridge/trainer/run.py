@@ -87,7 +87,7 @@ def check_settings(recipe: Recipe) -> None:
 def _check_inputs(recipe: Recipe) -> None:
     check_settings(recipe)
     prepare_megatron(recipe)
-    check_data(recipe.data, task_of(recipe).row_type)
+    check_data(recipe.data, task_of(recipe).row_type(recipe))
     parts = find_parts(recipe.data) if recipe.train.watches_held_out else []
     if parts and not any(part.held_out or part.section.eval_rows for part in parts):
         keys = [

@@ -13,10 +13,7 @@ class Schedule:
     def __init__(self, train: TrainSection, rows_per_epoch: int) -> None:
         self._train = train
         self._steps_per_epoch = Fraction(rows_per_epoch, train.batch_size)
-        # Through the decimal text, since 0.07 * 100 in floating point would round up to 8.
-        self.steps = (
-            math.ceil(Fraction(str(train.epochs)) * self._steps_per_epoch) if train.epochs else train.steps or 0
-        )
+        self.steps = train.num_steps(rows_per_epoch)
         if self.steps > MAX_STEPS:
             raise UserError(f"train.epochs makes {self.steps:,} steps, and the limit is {MAX_STEPS:,}. Lower it.")
         warmup = Fraction(str(train.warmup_steps))

@@ -110,6 +110,7 @@ class Worker:
         self._writer.write(child.encode({"id": key, "request": request, "seconds": seconds}))
         reply = self._pending[key] = asyncio.get_running_loop().create_future()
         sent = time.monotonic()
+        reply.add_done_callback(asyncio.Future.exception)  # If the caller is cancelled, nobody else looks at an error.
         while not reply.done():
             left = max(sent, self._last_heard) + seconds + grace_seconds - time.monotonic()
             if left <= 0:

@@ -210,9 +210,9 @@ def test_special_tokens_are_not_taken_for_secrets(write):
 
 def test_a_reward_file_is_found_beside_the_recipe(write):
     file = write(name="sub/mine.py")
-    assert locations.resolve_reward("mine.py:f", file.parent) == f"{file}:f"
+    assert locations.resolve_code("mine.py:f", file.parent) == f"{file}:f"
     weights = {"math": 1, "mine:f": 2, "mine.py:f": 3}
-    assert locations.resolve_reward(weights, file.parent) == {"math": 1, "mine:f": 2, f"{file}:f": 3}
+    assert locations.resolve_code(weights, file.parent) == {"math": 1, "mine:f": 2, f"{file}:f": 3}
 
 
 def test_a_callers_default_yields_to_files_and_overrides(write):

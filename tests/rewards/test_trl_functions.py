@@ -70,7 +70,7 @@ def test_further_keys_are_kept():
 @pytest.mark.slow
 def test_the_rewards_that_come_with_trl():
     pytest.importorskip("trl")
-    answers = [Answer("Q", text, r"\frac{1}{3}") for text in (r"<think>a</think>\boxed{\frac13}", r"\boxed{2}")]
+    answers = [Answer("Q", text, r"$\frac{1}{3}$") for text in (r"<think>a</think>\boxed{\frac{2}{6}}", r"\boxed{2}")]
     names = [f"trl.rewards:{name}_reward" for name in ("accuracy", "think_format", "reasoning_accuracy")]
     right, wrong = scores_of(dict.fromkeys(names, 1), answers)
     assert (right.parts, right.error) == (dict.fromkeys(names, 1), None)

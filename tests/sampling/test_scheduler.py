@@ -12,7 +12,8 @@ from lora_bridge.sampling import sampler as sampler_module
 from lora_bridge.sampling.cache import PAGE_SIZE, CachedLayer, Demand, PagedCache, plan_pages
 from lora_bridge.sampling.protocol import Decoding, Request
 from lora_bridge.sampling.runner import DecodeRunner
-from lora_bridge.sampling.scheduler import Scheduler, Sequence
+from lora_bridge.sampling.scheduler import Scheduler
+from lora_bridge.sampling.sequence import Sequence
 from tests.engines.tiny_engines import adapted
 from tests.sampling.policies import assert_same, assert_sampled_from, flat, requests_of, sampler_of
 from tests.tiny_models import VOCABULARY, tiny_model
@@ -39,7 +40,9 @@ def batches(monkeypatch):
     """Gets the seeds of each batch that is decoded."""
     seen, decode = [], DecodeRunner.decode
     monkeypatch.setattr(
-        DecodeRunner, "decode", lambda self, batch: seen.append([s.seed for s in batch]) or decode(self, batch)
+        DecodeRunner,
+        "decode",
+        lambda self, batch: seen.append([s.request.seeds[s.place] for s in batch]) or decode(self, batch),
     )
     return seen
 

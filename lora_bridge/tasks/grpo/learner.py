@@ -46,13 +46,19 @@ class _Update:
 
 
 class Learner:
-    """Trains the engine's default adapter. KL is measured against the adapter `reference`, or else the base model."""
+    """Trains the engine's default adapter. KL is measured against the adapter `reference`, or else the base model.
 
-    def __init__(self, recipe: Recipe, engine: Engine, reference: str | None = None) -> None:
+    `sampler` is the adapter that the episodes came from, if that is an earlier version of the one in training.
+    """
+
+    def __init__(
+        self, recipe: Recipe, engine: Engine, reference: str | None = None, sampler: str | None = None
+    ) -> None:
+        self.sampler = sampler
         self.engine = engine
         self.reference = reference
         self.settings = recipe.grpo
-        self.objective = Objective.from_recipe(recipe.grpo, recipe.rollout.max_new_tokens)
+        self.objective = Objective.from_recipe(recipe.grpo, recipe.rollout.most_tokens)
         self.temperature = recipe.rollout.temperature
         # With one update and no dropout, that update's own forward pass is the old policy.
         self.needs_old_pass = recipe.grpo.updates_per_rollout > 1 or recipe.lora.dropout > 0
@@ -63,7 +69,7 @@ class Learner:
         trained = [episode for episode in episodes if self._has_gradient(episode)]
         # Metrics that the loss does not need are estimated from one completion of each group.
         measured = episodes if self.objective.kl_coef else [group[0] for group in groups]
-        references = self._score(measured, is_reference=True)
+        references = self._score(measured, self.reference)
         untrained = [episode for episode in measured if not self._has_gradient(episode)]
         old = self._score([*trained, *untrained] if self.needs_old_pass else untrained)
 
@@ -80,15 +86,21 @@ class Learner:
                 updates.append(update)
             break
         scores = updates[0].scores | old
-        return {
+        # A stale sampler is compared with its own version, so that the gap still shows a fault and not the learning.
+        compared = self._score([group[0] for group in groups], self.sampler) if self.sampler else scores
+        metrics = {
             "loss": fmean(update.loss for update in updates),
             "grad_norm": fmean(update.grad_norm for update in updates),
             "tokens": sum(episode.sample.num_supervised for episode in episodes if not episode.is_masked),
             "kl": _token_mean(kl_estimate(scores[e].logprobs, references[e].logprobs) for e in measured),
             "entropy": _token_mean(scores[episode].entropy for episode in measured),
             "clip_fraction": sum(u.num_clipped for u in updates) / max(1, sum(u.num_tokens for u in updates)),
-            "logprob_gap": _token_mean((score.logprobs - e.sampler_logprobs).abs() for e, score in scores.items()),
+            "logprob_gap": _token_mean((score.logprobs - e.sampler_logprobs).abs() for e, score in compared.items()),
         }
+        if self.objective.mask_gap_above is not None:
+            gaps = (self.objective.is_gap_too_large(score.logprobs, e.sampler_logprobs) for e, score in scores.items())
+            metrics["masked_by_gap"] = fmean(map(float, gaps))
+        return metrics
 
     def _has_gradient(self, episode: Episode) -> bool:
         return not episode.is_masked and bool(episode.advantage or self.objective.kl_coef)
@@ -122,12 +134,13 @@ class Learner:
         scores = _by_episode(duplicates, result.scores)
         return _Update(result.loss, grad_norm, result.metrics["num_clipped"], sum(lengths), scores)
 
-    def _score(self, episodes: Sequence[Episode], *, is_reference: bool = False) -> _Scores:
+    def _score(self, episodes: Sequence[Episode], adapter: str | None = DEFAULT_ADAPTER) -> _Scores:
+        is_reference = adapter == self.reference
         duplicates = _group_duplicates(episodes)
         # The reference is another policy, and chooses its own experts.
         samples = [replace(same[0].sample, routes=None) if is_reference else same[0].sample for same in duplicates]
         scoring = Scoring(self.temperature, entropy=not is_reference)
-        scores = self.engine.forward(samples, scoring, adapter=self.reference if is_reference else DEFAULT_ADAPTER)
+        scores = self.engine.forward(samples, scoring, adapter=adapter)
         return _by_episode(duplicates, scores)
 
 

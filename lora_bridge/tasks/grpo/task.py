@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -11,174 +12,160 @@ import torch
 
 from lora_bridge.console import log
 from lora_bridge.data.prompts import Prompt, load_prompt_data
+from lora_bridge.distributed import World
 from lora_bridge.engines.base import Engine
 from lora_bridge.engines.huggingface.loading import load_skeleton
-from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.routing import find_routers
-from lora_bridge.models.sites import AdapterInit
 from lora_bridge.recipe.schema import Recipe
-from lora_bridge.rewards import load_reward
-from lora_bridge.rollouts.server import ServerSampler
-from lora_bridge.sampling.protocol import Decoding, Request, as_sample
-from lora_bridge.tasks.grpo.grading import Graded, grade, report_failures, sample_records
+from lora_bridge.sampling.protocol import SampleFunction
+from lora_bridge.tasks.grpo.grading import Graded
 from lora_bridge.tasks.grpo.learner import Episode, Learner
-from lora_bridge.tasks.grpo.losses import group_advantages
-from lora_bridge.tasks.grpo.server import server_sampler
+from lora_bridge.tasks.grpo.losses import group_advantages, overlong_penalty
+from lora_bridge.tasks.grpo.reporting import answer_metrics, gap_warning, report_failures, sample_records
+from lora_bridge.tasks.grpo.user_code import check_rows_serve, open_grader
 from lora_bridge.tasks.model_limits import check_rows_fit
 from lora_bridge.tasks.protocol import StepResult, Task, TaskContext
+from lora_bridge.tasks.reference import add_reference
+from lora_bridge.tasks.rollouts import Rollouts
 from lora_bridge.tasks.stop_tokens import warn_of_untrained_stops
 
-# After a warm start, KL is measured against this frozen copy of the initial adapter. Checkpoints use the name.
-_REFERENCE = "reference"
-_ROWS_CHECKED_FOR_LABELS = 100
+
+@dataclass(frozen=True)
+class _StepGroups:
+    """The groups of the step's own prompts, and the groups to train on, in which flat ones may have been replaced."""
+
+    first: list[list[Graded]]
+    kept: list[list[Graded]]
+    num_resampled: int
 
 
 class GrpoTask(Task[Prompt, Graded]):
-    """Samples a group of answers to each prompt, in the engine or on a server, and learns from their rewards."""
+    """Samples a group of episodes for each prompt, in the engine or on a server, and learns from their rewards."""
 
     engine: Engine
     learner: Learner
 
     def __init__(self, recipe: Recipe, context: TaskContext) -> None:
-        if recipe.grpo.routing_replay:
+        grpo = recipe.grpo
+        if grpo.routing_replay:
             find_routers(load_skeleton(context.source))  # Refuses a model that has none.
-        rollout = recipe.rollout
-        self.decoding = Decoding(
-            rollout.max_new_tokens, context.stop_token_ids, rollout.temperature, recipe.grpo.routing_replay
-        )
-        self._server: ServerSampler | None = None
         with ExitStack() as stack:
-            self.reward = load_reward(recipe.grpo.reward, timeout_seconds=recipe.grpo.reward_timeout)
-            stack.callback(self.reward.close)
-            if rollout.backend != "local":
-                self._server = stack.enter_context(closing(server_sampler(recipe, context.source, context.world)))
-            super().__init__(recipe, context, load_prompt_data(recipe.data, context.tokenizer))
-            self._check_labels()
-            check_rows_fit(context, self.data.train, self.data.eval, max_new_tokens=rollout.max_new_tokens)
+            self._grader = open_grader(recipe, context, stack)
+            self._rollouts = stack.enter_context(
+                closing(Rollouts(recipe, context, lambda step: partial(self._collect, step)))
+            )
+            toolbox = self._grader.rules.toolbox
+            data = load_prompt_data(recipe.data, context.tokenizer, toolbox.schemas if toolbox else None)
+            super().__init__(recipe, context, data)
+            check_rows_serve(self._grader.reward, self.data, has_environment=bool(grpo.environment))
+            limit = "rollout.max_episode_tokens" if recipe.rollout.max_turns > 1 else "rollout.max_new_tokens"
+            check_rows_fit(
+                context, self.data.train, self.data.eval, max_new_tokens=recipe.rollout.most_tokens, limit=limit
+            )
             self._resources = stack.pop_all()
-        parts = [recipe.grpo.reward] if isinstance(recipe.grpo.reward, str) else recipe.grpo.reward
-        if any(":" in part for part in parts):  # The built-in rewards read only the label.
+        self.decoding = self._grader.rules.decoding
+        self._steps_done = 0
+        if grpo.environment or any(":" in name for name in grpo.reward_names):  # Built-in rewards read only the label.
             self.fields_fingerprint = self.data.train.fields_fingerprint
 
     def connect(self) -> None:
-        if self._server is not None:
-            splits = [rows for rows in (self.data.train, self.data.eval) if rows]
-            self._server.connect(max(int(rows.lengths().max()) for rows in splits), self.decoding)
+        self._rollouts.connect(self.data, self.decoding)
 
     def interrupt_on(self, stop_signal: Callable[[], int]) -> None:
-        if self._server is not None:
-            self._server.stop_signal = stop_signal
+        self._rollouts.interrupt_on(stop_signal)
 
     def start(self, engine: Engine) -> None:
-        if self._server is None and (reason := engine.sampling_unsupported_reason()):
-            raise UserError(f"{reason} Sample on a server: set rollout.backend to vllm or sglang, and rollout.url.")
+        self.saved_adapters = self._rollouts.start(engine)
         warn_of_untrained_stops(self.context, engine, self.context.stop_token_ids, any_will_do=True)
-        reference = None
-        if self.recipe.lora.init_from:
-            reference = _REFERENCE
-            engine.add_adapter(reference, AdapterInit.from_weights(engine.weights(), self.recipe.lora.backend))
-            self.saved_adapters = (reference,)
+        if reference := add_reference(engine, self.recipe):
+            self.saved_adapters += (reference,)
         self.engine = engine
-        self.learner = Learner(self.recipe, engine, reference)
+        self.learner = Learner(self.recipe, engine, reference, self._rollouts.sampler_adapter)
 
     def train_step(self, step: int, lr: float) -> StepResult:
-        train = self.recipe.train
-        size = self.recipe.grpo.group_size
-        prompts = self.batch(step)
-        seeds = np.random.SeedSequence([train.seed, step]).generate_state(len(prompts) * size).reshape(-1, size)
         start = time.perf_counter()
-        groups = self._roll_out(prompts, seeds.tolist(), self.decoding)
-        rollout_seconds = time.perf_counter() - start
-        graded = [item for group in groups for item in group]
-        self.context.log_samples(sample_records(step, groups))
-        report_failures(graded, f"of step {step}")
-
-        episodes = [self._episodes(prompt, group) for prompt, group in zip(prompts, groups, strict=True)]
-        metrics = self.learner.learn(episodes, lr) | _answer_metrics(graded)
-        metrics["flat_groups"] = fmean(not any(episode.advantage for episode in group) for group in episodes)
+        version = self._rollouts.policy_version(step)
+        with self._rollouts.of_step(step, is_last=step == self.num_steps) as groups:
+            rollout_seconds = time.perf_counter() - start
+            graded = [item for group in groups.first for item in group]
+            self.context.log_samples(sample_records(step, version, groups.first))
+            report_failures(graded, f"of step {step}")
+            episodes = [self._episodes(group) for group in groups.kept]
+            metrics = self.learner.learn(episodes, lr) | answer_metrics(graded, self.recipe)
+        self._steps_done = step
+        metrics["flat_groups"] = fmean(map(self._is_flat, groups.kept))
+        if self.recipe.grpo.resample_flat_groups:
+            metrics["resampled_groups"] = groups.num_resampled
+        if self.recipe.rollout.max_staleness:
+            metrics["policy_version"] = version
         metrics["rollout_seconds"] = rollout_seconds
-        if warning := _gap_warning(self.recipe, step, metrics["logprob_gap"]):
+        if warning := gap_warning(self.recipe, step, metrics["logprob_gap"]):
             log(warning)
+        if step == 1 and self.recipe.rollout.max_turns == 1 and metrics.get("out_of_turns"):
+            log("warning: The environment wants further turns, but rollout.max_turns=1 ends each episode. Raise it.")
         return StepResult(metrics, sum(len(episode.sample) for group in episodes for episode in group))
 
     def score_held_out(self, rows: Sequence[Prompt]) -> list[Graded]:
-        """Grades one greedy answer to each held-out prompt."""
-        prompts = list(rows)
-        greedy = replace(self.decoding, temperature=0, record_routes=False)
-        graded = [item for (item,) in self._roll_out(prompts, [[0]] * len(prompts), greedy)]
+        """Grades one greedy episode of each held-out prompt."""
+        greedy = replace(self._grader.rules, decoding=replace(self.decoding, temperature=0, record_routes=False))
+        grader = replace(self._grader, rules=greedy, steps_done=self._steps_done, num_steps=self.num_steps)
+        graded = [item for (item,) in self._rollouts.run(partial(grader.roll_out, list(rows), [[0]] * len(rows)))]
         report_failures(graded, "to the held-out prompts")
         return graded
 
     def held_out_metrics(self, scores: Sequence[Graded]) -> dict[str, float]:
-        if all(item.score.error for item in scores):  # The reward failed on a whole source.
+        parts = [item.score.parts for item in scores if not item.score.error]
+        if not parts:  # The reward failed on a whole source.
             return {}
-        reward = self.recipe.grpo.reward
-        main_part = reward if isinstance(reward, str) else max(reward, key=reward.__getitem__)
-        metrics = _answer_metrics(scores)
+        metrics = answer_metrics(scores, self.recipe)
+        names = ("reward", "completion_length", "truncated", "turns", "tool_calls")
         return {
-            "eval_accuracy": fmean(item.score.parts[main_part] >= 1 for item in scores if not item.score.error),
-            **{f"eval_{name}": metrics[name] for name in ("reward", "completion_length", "truncated")},
+            # An answer is right by the weightiest of the parts that apply to it.
+            "eval_accuracy": fmean(own[max(own, key=self._grader.weights.__getitem__)] >= 1 for own in parts),
+            **{f"eval_{name}": metrics[name] for name in names if name in metrics},
         }
 
     def close(self) -> None:
         self._resources.close()
 
-    def _roll_out(self, prompts: list[Prompt], seeds: list[list[int]], decoding: Decoding) -> list[list[Graded]]:
-        """Samples one completion for each of a prompt's seeds, and grades them."""
-        requests = [Request(prompt.token_ids, own) for prompt, own in zip(prompts, seeds, strict=True)]
-        if self._server is None:
-            groups = self.engine.sample(requests, decoding)
-        else:
-            # Every time, and not only after an update: a checkpoint may have been loaded, or the server restarted.
-            self._server.update(self.engine.weights)
-            groups = self._server.sample(requests, decoding)
-        return grade(self.reward, self.context.tokenizer, prompts, groups, self.context.world)
+    def _collect(self, step: int, sample: SampleFunction, world: World) -> _StepGroups:
+        """Samples and grades the step's groups and then, for a few rounds, new prompts in place of the flat groups."""
+        grader = replace(self._grader, steps_done=step - 1, num_steps=self.num_steps)
+        size = self.recipe.grpo.group_size
 
-    def _episodes(self, prompt: Prompt, group: list[Graded]) -> list[Episode]:
-        advantages = group_advantages([item.reward for item in group], scaled=self.learner.objective.scales_advantages)
+        def roll_out(prompts: list[Prompt], *key: int) -> list[list[Graded]]:
+            seeds = np.random.SeedSequence([self.recipe.train.seed, step, *key]).generate_state(len(prompts) * size)
+            return grader.roll_out(prompts, seeds.reshape(-1, size).tolist(), sample, world)
+
+        first = roll_out(self.batch(step))
+        kept = list(first)
+        num_resampled = 0
+        can_grade = any(item.reward is not None for group in first for item in group)
+        for attempt in range(1, self.recipe.grpo.num_resampling_rounds * can_grade + 1):
+            if not (flat := [index for index, group in enumerate(kept) if self._is_flat(group)]):
+                break
+            groups = roll_out(self.spare_rows(len(flat), step, attempt), attempt)
+            num_resampled += len(flat)
+            for index, group in zip(flat, groups, strict=True):
+                if not self._is_flat(group):
+                    kept[index] = group
+        return _StepGroups(first, kept, num_resampled)
+
+    def _rewards(self, group: list[Graded]) -> list[float | None]:
+        """Returns each episode's reward, less its penalty for coming near the limit on tokens."""
+        return [
+            None if item.reward is None else item.reward - overlong_penalty(item.transcript.num_tokens, self.recipe)
+            for item in group
+        ]
+
+    def _is_flat(self, group: list[Graded]) -> bool:
+        return not any(group_advantages(self._rewards(group), scaled=False))
+
+    def _episodes(self, group: list[Graded]) -> list[Episode]:
+        advantages = group_advantages(self._rewards(group), scaled=self.learner.objective.scales_advantages)
         episodes = []
         for item, advantage in zip(group, advantages, strict=True):
-            completion = item.completion
-            sample = as_sample(prompt.token_ids, completion)
-            is_masked = item.reward is None or (completion.truncated and self.recipe.grpo.mask_truncated)
-            episodes.append(Episode(sample, torch.from_numpy(completion.logprobs), advantage, is_masked))
+            transcript = item.transcript
+            is_masked = item.reward is None or (transcript.truncated and self.recipe.grpo.mask_truncated)
+            episodes.append(Episode(transcript.sample, torch.from_numpy(transcript.logprobs), advantage, is_masked))
         return episodes
-
-    def _check_labels(self) -> None:
-        for kind, mixture in (("training", self.data.train), ("held-out", self.data.eval)):
-            for source, rows in mixture.splits.items() if mixture and self.reward.needs_label else ():
-                if all(prompt.label is None for prompt in rows[:_ROWS_CHECKED_FOR_LABELS]):
-                    raise UserError(
-                        f"grpo.reward needs labels, and the {kind} rows have none in {source}. "
-                        "Name their column in data.columns.label."
-                    )
-
-
-def _answer_metrics(graded: Sequence[Graded]) -> dict[str, float]:
-    scores = [item.score for item in graded if not item.score.error]
-    lengths = [len(item.completion.token_ids) for item in graded]
-    parts = scores[0].parts if len(scores[0].parts) > 1 else ()
-    return {
-        "reward": fmean(score.total for score in scores),
-        **{f"reward/{part}": fmean(score.parts[part] for score in scores) for part in parts},
-        "reward_errors": len(graded) - len(scores),
-        "completion_length": fmean(lengths),
-        "max_completion_length": max(lengths),
-        "truncated": fmean(item.completion.truncated for item in graded),
-    }
-
-
-def _gap_warning(recipe: Recipe, step: int, gap: float) -> str | None:
-    """Returns a warning if the sampler's log-probabilities are too far from the trainer's."""
-    if gap <= recipe.grpo.max_logprob_gap:
-        return None
-    if recipe.rollout.backend == "local":
-        advice = "On a mixture of experts, try grpo.routing_replay=true; otherwise model.dtype=float32."
-    else:
-        advice = f"Check that the server runs {recipe.model.path} and applies all of the adapter"
-        is_raw = recipe.rollout.backend == "vllm" and recipe.rollout.temperature != 1
-        advice += ", and that it has --logprobs-mode processed_logprobs." if is_raw else "."
-    return (
-        f"warning: At step {step} logprob_gap is {gap:.3g}, above grpo.max_logprob_gap={recipe.grpo.max_logprob_gap}: "
-        f"the sampler seems to run another policy than the trainer. {advice}"
-    )

@@ -18,4 +18,4 @@ def _miniature(recipe: Recipe) -> Overrides:
     return {"data": {"max_length": sys.maxsize}}
 
 
-SFT = TaskDefinition(build=_build, row_type=SFT_ROWS, miniature=_miniature)
+SFT = TaskDefinition(build=_build, row_type=lambda recipe: SFT_ROWS, miniature=_miniature)

@@ -16,6 +16,7 @@ TRL_SETTINGS = {
     "dapo": {"loss_type": "dapo", "epsilon": 0.2, "epsilon_high": 0.28},
     "dr_grpo": {"loss_type": "dr_grpo", "epsilon": 0.2},
     "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4},
+    "cispo": {"loss_type": "cispo", "epsilon_high": 1.1},
 }
 
 
@@ -94,6 +95,8 @@ def test_loss_and_gradients_equal_trls(tmp_path, form, kl_coef, importance_cap, 
     engine = Recorder(tiny_engine("qwen3", micro_batch_size=3))
     groups = fixed_groups(engine, scaled=form != "dr_grpo")
     settings = {"kl_coef": kl_coef, "importance_cap": importance_cap, "mini_batches": mini_batches}
+    if form == "cispo":  # TRL gives the bound itself. It is low here, so that three updates reach it.
+        settings["clip_high"] = 0.1
     metrics = learn(engine, groups, lr=3e-3, loss=form, updates_per_rollout=updates, **settings)
 
     trainer, size = trl_trainer(tmp_path, form, kl_coef, importance_cap), len(groups) // mini_batches
@@ -117,4 +120,5 @@ def test_loss_and_gradients_equal_trls(tmp_path, form, kl_coef, importance_cap, 
     assert metrics["loss"] == pytest.approx(fmean(losses), abs=2e-6)
     assert (metrics["clip_fraction"] > 0.02) == (updates > 1)
     if mini_batches == 1 and form != "gspo":  # TRL counts GSPO's clipping by sequences
-        assert metrics["clip_fraction"] == pytest.approx(fmean(trainer._metrics["eval"]["clip_ratio/region_mean"]))
+        name = "cispo_clip_ratio" if form == "cispo" else "clip_ratio/region_mean"
+        assert metrics["clip_fraction"] == pytest.approx(fmean(trainer._metrics["eval"][name]))
