@@ -28,6 +28,8 @@ class _UnlabelledRows(PromptRows):
 
     def parse(self, values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Question:
         kept = {name: value for name, value in values.items() if name not in LABELS or name == roles.prompt}
+        if roles.prompt == "text" and isinstance(kept["text"], str):  # Spaces around a line are not seen, nor meant.
+            kept["text"] = kept["text"].strip()
         return parse_question(kept, roles, section)
 
 

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lora_bridge import LoraSpec, inject, save_adapter
 from lora_bridge.cli import main
 from tests.released.runs import FIXTURES
+from tests.support.ranks import Ranks
 from tests.tiny_models import randomise_b
 from tests.trainer.runs import Run, grpo_overrides, save_model
 
@@ -96,7 +97,7 @@ def test_generate_takes_pefts_own_adapter_in_the_checkpoints_dtype(recipe_file, 
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("p.txt", "\ufeffCafé, now?\r\n\r\nWhy?\r\n".encode("utf-16")),
+        ("p.txt", "\ufeffCafé, now? \r\n\r\nWhy?\r\n".encode("utf-16")),
         ("p.json", '["Café, now?", "Why?"]'),
         ("p.jsonl", '"Café, now?"\n"Why?"\n'),
         ("p.jsonl", '{"text": "Café, now?"}\n{"messages": [{"role": "user", "content": "Why?"}]}'),
@@ -210,6 +211,27 @@ def test_eval_gives_a_grpo_runs_best_result(trained, recipe_file, tmp_path, caps
     result = evaluate(run, capsys)
     assert result["adapter"] == str(tmp_path / "best")
     assert result["eval_reward"] == max(run.column("eval_reward"))
+
+
+@pytest.mark.slow
+def test_the_base_is_quantised_as_it_was_in_training(recipe_file, tmp_path, capsys):
+    run = Run(recipe_file, tmp_path / "run", "data.eval_rows=3", "train.steps=1").train("model.quantize=nf4")
+    assert evaluate(run, capsys)["eval_loss"] == run.column("eval_loss")[-1]
+    assert evaluate(run, capsys, "model.quantize=null")["eval_loss"] != run.column("eval_loss")[-1]
+    recorded, rounded, stored = (
+        generate(run.folder, tmp_path, "\n".join(PROMPTS), *more)
+        for more in ([], ["model.quantize=nf4"], ["model.quantize=null"])
+    )
+    assert recorded == rounded != stored
+
+
+@pytest.mark.slow
+def test_two_processes_share_the_prompts(trained, tmp_path):
+    options = ["--temperature", "1", "--max-new-tokens", "4"]
+    alone = generate(trained.folder, tmp_path, "\n".join(PROMPTS), *options)
+    files = ["--prompts", str(tmp_path / "prompts.txt"), "--out", str(tmp_path / "shared.jsonl")]
+    assert Ranks(2, join=False, fresh=True).run(main, ["generate", str(trained.folder), *files, *options]) == [0, 0]
+    assert list(map(json.loads, (tmp_path / "shared.jsonl").read_bytes().splitlines())) == alone
 
 
 def test_a_released_adapter_takes_its_settings_from_its_run(trained, tmp_path):
