@@ -1,4 +1,4 @@
-# Teaches a small model to send support tickets to a team, in about a minute on a CPU. The rows are model-written.
+# Teaches a small model to send support tickets to a team, in a minute or two on a CPU. The rows are model-written.
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct, dtype: float32}
 lora: {rank: 8}
 data:

@@ -53,7 +53,9 @@ def run(arguments: argparse.Namespace) -> int:
     )
     has_template = adapter.chat_template is not None
     if arguments.format == "gguf":
-        usage = gguf_usage(str(out.absolute()), base.source.path, adapter.training, has_template=has_template)
+        usage = gguf_usage(
+            str(out.absolute()), base.config, base.source.path, adapter.training, has_template=has_template
+        )
     else:
         settings = read_json(out / CONFIG_FILE)
         usage = consumer_for(arguments.format).usage(

@@ -58,6 +58,8 @@ class GgufLayout:
     architecture: str
     # It reorders the rows of each query and key head, from two halves to alternating pairs.
     pairs_rotary_rows: bool = False
+    # Ollama runs some families on an engine of its own, which has no LoRA.
+    ollama_takes_adapters: bool = True
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -15,7 +15,7 @@ _SIZES = {
 
 GPT_OSS = Family(
     model_type="gpt_oss",
-    gguf=GgufLayout("gpt-oss"),
+    gguf=GgufLayout("gpt-oss", ollama_takes_adapters=False),
     interleaves_gate_up=True,
     transposes_experts=True,
     has_expert_bias=True,

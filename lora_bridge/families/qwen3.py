@@ -4,7 +4,7 @@ from lora_bridge.families.family import Family, GgufLayout
 
 QWEN3 = Family(
     model_type="qwen3",
-    gguf=GgufLayout("qwen3"),
+    gguf=GgufLayout("qwen3", ollama_takes_adapters=False),
     trains_on_megatron=True,
     known_models={
         "Qwen/Qwen3-4B": {

@@ -13,7 +13,7 @@ def _vllm_mlp_unsupported_reason(leaf: str, config: Any) -> str | None:
 
 QWEN3_MOE = Family(
     model_type="qwen3_moe",
-    gguf=GgufLayout("qwen3moe"),
+    gguf=GgufLayout("qwen3moe", ollama_takes_adapters=False),
     vllm=ServerSupport(moe_blocks=True, mlp_unsupported_reason=_vllm_mlp_unsupported_reason),
     sglang=ServerSupport(
         moe_blocks=True, mlp_unsupported_reason=lambda leaf, config: "it builds this model without its dense layers"

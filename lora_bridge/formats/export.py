@@ -97,7 +97,7 @@ def _write_for_llama_cpp(
     training: dict[str, Any],
 ) -> None:
     write_gguf(weights, config, folder, training)
-    usage = gguf_usage("FOLDER", base_model, training, has_template=chat_template is not None)
+    usage = gguf_usage("FOLDER", config, base_model, training, has_template=chat_template is not None)
     (folder / CARD_FILE).write_text(gguf_card(weights, base_model, training, usage), encoding="utf-8")
     if chat_template is not None:
         (folder / TEMPLATE_FILE).write_text(chat_template, encoding="utf-8")

@@ -69,7 +69,9 @@ def write_gguf(weights: AdapterWeights, config: PreTrainedConfig, folder: Path, 
     (folder / OLLAMA_FILE).write_text(_modelfile(training), encoding="utf-8")
 
 
-def gguf_usage(folder: str, base_model: str | None, training: Mapping[str, Any], *, has_template: bool) -> str:
+def gguf_usage(
+    folder: str, config: PreTrainedConfig, base_model: str | None, training: Mapping[str, Any], *, has_template: bool
+) -> str:
     """Returns the shell commands that convert the base, and that run the export in `folder` on it."""
     base_file, adapter_file, modelfile, template = (
         os.path.join(folder, name) for name in (_BASE_FILE, GGUF_FILE, OLLAMA_FILE, TEMPLATE_FILE)
@@ -86,9 +88,12 @@ def gguf_usage(folder: str, base_model: str | None, training: Mapping[str, Any],
         "# In a checkout of llama.cpp, unless you have a GGUF of the base to copy there:",
         shlex.join(["python", "convert_hf_to_gguf.py", *source, "--outfile", base_file]),
         shlex.join(chat),
-        "# Ollama's newest releases refuse adapters. For those, merge it first: see docs/gguf.md.",
-        shlex.join(["ollama", "create", "my-model", "--file", modelfile]),
     ]
+    if _layout_of(config).ollama_takes_adapters:
+        lines.append("# If your release of Ollama refuses adapters, give it the result of `lora-bridge merge` instead.")
+    else:
+        lines.append("# Ollama 0.24 cannot run any adapter on this family. Give it the result of `lora-bridge merge`.")
+    lines.append(shlex.join(["ollama", "create", "my-model", "--file", modelfile]))
     if has_template or template_args:
         lines.append("# Ollama does not get the chat template or its arguments. Add a TEMPLATE to the Modelfile.")
     return "\n".join(lines)
