@@ -33,16 +33,21 @@ def run_out_of_memory(*_):
 def train_with_a_slow_second_rank(arguments, seconds):
     """The second rank takes `seconds` more to read its data, to load its model and to sample."""
 
-    def slowed(owner, name):
+    def slowed(owner, name, only_with=None):
         original = getattr(owner, name)
 
         def slow(*args, **kwargs):
-            time.sleep(seconds * dist.get_rank())
+            if only_with is None or only_with in kwargs:  # The sampler's self-check passes no keywords.
+                time.sleep(seconds * dist.get_rank())
             return original(*args, **kwargs)
 
         return mock.patch.object(owner, name, slow)
 
-    with slowed(session, "build_task"), slowed(building, "load_model"), slowed(LocalSampler, "sample"):
+    with (
+        slowed(session, "build_task"),
+        slowed(building, "load_model"),
+        slowed(LocalSampler, "sample", only_with="decoding"),
+    ):
         return main(["train", *arguments])
 
 
