@@ -7,8 +7,10 @@ vanish with their last process.
 import os
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from tests.support.ranks import ROOT
 
@@ -37,7 +39,6 @@ class Node:
 
     def start(self, *program):
         """Starts torchrun as docs/cluster.md does, with one worker."""
-        # Killing unshare ends every process of the node at once, as a crash would.
         isolated = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
         on_own_disk = ["sh", "-c", 'mount --bind "$1" "$2" && cd "$2" && shift 2 && exec "$@"', "sh"]
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
@@ -49,7 +50,14 @@ class Node:
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
         self._stack.enter_context(self.process)
-        self._stack.callback(self.process.kill)
+        self._stack.callback(self.process.kill)  # Its children follow.
+
+    def crash(self):
+        """Kills each process of this node, so that none takes another step while its parent dies."""
+        for child in reversed(psutil.Process(self.process.pid).children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        self.wait()
 
     def wait(self):
         """Returns torchrun's exit status, and all that the node printed."""

@@ -69,8 +69,7 @@ def test_a_run_survives_a_killed_node_and_a_cut_link_and_equals_one_process(node
     first, second = nodes
     timeout = "parallel.timeout=60"
     with paused(nodes, 3, timeout):
-        second.process.kill()
-        second.wait()
+        second.crash()
     assert_lost_contact(first)
 
     with paused(nodes, 6, timeout):
@@ -90,8 +89,7 @@ def test_experts_split_between_nodes_survive_the_first_ones_death_and_equal_one_
     first, second = nodes
     layout = ("engine=megatron", "parallel.ep=2", "parallel.timeout=120")
     with paused(nodes, 4, *layout):
-        first.process.kill()
-        first.wait()
+        first.crash()
     assert_lost_contact(second)
     start(nodes, *layout)
     assert_finishes_as(one_process, nodes)
