@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 # The GPU targets use the machine's own environment, and install nothing.
 PYTHON ?= python3
 
-.PHONY: setup demo test test-slow lint benchmark test-te-releases test-consumers test-servers test-hosts test-gguf test-gpu gpu-report
+.PHONY: setup demo test test-slow lint benchmark test-te-releases test-consumers test-servers test-hosts test-gguf test-nodes test-gpu gpu-report
 
 setup: $(VENV)/.ready
 
@@ -43,6 +43,10 @@ test-hosts: setup
 
 test-gguf: setup
 	$(BIN)/pytest -s tests/external/test_llama_cpp.py
+
+# It needs root, to make network namespaces.
+test-nodes: setup
+	$(BIN)/pytest tests/external/test_two_nodes.py
 
 test-gpu:
 	$(PYTHON) -m pytest -m gpu tests/adapters tests/ops tests/models tests/sampling \

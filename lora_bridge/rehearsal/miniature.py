@@ -52,7 +52,6 @@ def miniature_config(config: PreTrainedConfig, *, layers: int, tp: int, cp: int,
         text_values = values | {"pad_token_id": 0}
         text_values.pop("quantization_config", None)
         values = shrink_towers(config.to_dict(), values["hidden_size"]) | _BYTE_SETTINGS | {"text_config": text_values}
-    values.pop("quantization_config", None)
     return type(config).from_dict(with_small_quantisation(values))
 
 
@@ -72,5 +71,5 @@ def write_miniature(config: PreTrainedConfig, folder: Path, *, trust_remote_code
             parameter.copy_(1 + 0.1 * noise if "norm" in name else noise * config.get_text_config().hidden_size ** -0.5)
     model.save_pretrained(folder)
     if quantisation := getattr(config, "quantization_config", None):
-        quantise_checkpoint(folder, quantisation["quant_method"])
+        quantise_checkpoint(folder, quantisation)
     byte_tokenizer().save_pretrained(folder)

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM
 
 from lora_bridge.adapters.weights import AdapterWeights
 from lora_bridge.data.sample import Sample
 from lora_bridge.engines.protocol import ModelSource
 from lora_bridge.families import family_of
 from lora_bridge.quant.methods import part_rows, round_in_place
+from lora_bridge.rehearsal.quantising import load_dequantised
 from lora_bridge.spec import Projection
 
 
@@ -28,14 +28,7 @@ class Oracle:
     """Computes a model's log-probabilities under any adapter, differentiably in that adapter's factors."""
 
     def __init__(self, source: ModelSource, projections: Sequence[Projection]) -> None:
-        self._model = AutoModelForCausalLM.from_pretrained(
-            source.path,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            experts_implementation="eager",
-            use_kernels=False,
-            **source.hub_options,
-        )
+        self._model = load_dequantised(source, attn_implementation="eager", experts_implementation="eager")
         self._model.eval().requires_grad_(False)
         self._model.get_input_embeddings().padding_idx = None  # It would hide that token's gradient.
         for projection in projections:

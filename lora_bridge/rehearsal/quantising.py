@@ -26,7 +26,7 @@ def with_small_quantisation(values: Mapping[str, Any]) -> dict[str, Any]:
     """Adapts a shrunk config's `values` to its quantisation. A format that cannot be written here is dropped."""
     plain = {key: value for key, value in values.items() if key != "quantization_config"}
     quantisation = values.get("quantization_config") or {}
-    if quantisation.get("quant_method") == "mxfp4":
+    if quantisation.get("quant_method") == "mxfp4" and "text_config" not in values:
         widths = {key: math.lcm(values[key], _MXFP4_BLOCK) for key in ("hidden_size", "intermediate_size")}
         return plain | widths | {"quantization_config": quantisation}
     if quantisation.get("quant_method") == "fp8" and quantisation.get("weight_block_size"):
@@ -34,13 +34,15 @@ def with_small_quantisation(values: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def quantise_checkpoint(folder: Path, method: str) -> None:
-    """Rewrites the random weights in `folder` in the format that `method` names."""
-    encode = _ENCODERS[method]
+def quantise_checkpoint(folder: Path, quantisation: Mapping[str, Any]) -> None:
+    """Rewrites the random weights in `folder` as a config's `quantization_config` says."""
+    encode = _ENCODERS[quantisation["quant_method"]]
+    plain_modules = quantisation.get("modules_to_not_convert") or ()
     generator = torch.Generator().manual_seed(0)
     tensors: dict[str, Tensor] = {}
     for key, tensor in load_file(folder / SINGLE_FILE).items():
-        tensors |= encode(key, tensor.clone(), generator)  # The copy outlives the file.
+        copy = tensor.clone()  # It outlives the file.
+        tensors |= {key: copy} if any(name in key for name in plain_modules) else encode(key, copy, generator)
     save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
 
 
