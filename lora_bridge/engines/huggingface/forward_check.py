@@ -36,8 +36,8 @@ def check_forward(model: PreTrainedModel, head: OutputHead, rope: RopeByLength, 
         for sample, ours in zip(samples, parts, strict=True):
             _require(model, ours, _own_logprobs(model, rope, sample, start), part)
 
-    check_head(model, head)
     check_mixers(decoder_of(model))
+    check_head(model, head)
     compare([short], "its attention differs from plain causal attention")
     neighbour = _supervised(long.token_ids[:12])
     influence_T = _influence(model, lambda: packed([neighbour, short], 0)[neighbour.num_supervised :])[0]

@@ -5,7 +5,9 @@ transformers' own take a packed row for one sequence. Ours call the layer's own 
 Shapes: T tokens; H hidden; C channels of the convolution; N value heads; M key heads; K key size; V value size.
 """
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,7 +28,19 @@ def use_recurrence_patterns(decoder: nn.Module) -> None:
         mixer.forward = partial(_choose, mixer, forward, mixer.forward)
 
 
+@contextmanager
+def _without_kernel_advice() -> Iterator[None]:
+    """Hides transformers' advice to install kernels for its own forward pass. It comes once, and we do not run that."""
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
 @torch.no_grad()
+@_without_kernel_advice()
 def check_mixers(decoder: nn.Module) -> None:
     """Raises unless each kind of recurrent layer gives its own results on a tree of packed segments.
 
