@@ -9,7 +9,7 @@ from typing import Any
 
 from lora_bridge.data.columns import LABELS, PROMPT_COLUMNS, ColumnRoles, find_prompt_columns
 from lora_bridge.data.examples import Question, parse_question
-from lora_bridge.data.prompts import _PromptRows as PromptRows
+from lora_bridge.data.prompts import PromptRows
 from lora_bridge.data.rows import Row, RowError
 from lora_bridge.data.sources import FileSource
 from lora_bridge.data.table_rows import HeaderTest
