@@ -7,7 +7,7 @@ Shapes: E experts, R rank, I input features, O output features.
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -28,25 +28,14 @@ _PEFT_VERSION = "0.19.1"
 _REWRITTEN_LEAVES = ("gate_proj", "up_proj", "down_proj", "gate", "w1", "w2", "w3")
 
 
-def write_peft(
-    weights: AdapterWeights,
-    folder: Path,
-    base_model: str | None,
-    *,
-    moe_model: bool = False,
-    revision: str | None = None,
-    chat_template: str | None = None,
-) -> None:
+def write_peft(weights: AdapterWeights, folder: Path, base_model: str | None, *, moe_model: bool = False) -> None:
     """Writes `weights` to `folder`, where PEFT can load them.
 
     PEFT needs the dense MLP layers of an MoE model to be targeted in another way than those of a dense model. Pass
     `moe_model` for such a model, since an adapter that targets no MoE block does not show it.
     """
-    adapter = replace(peft_adapter(weights, base_model, moe_model=moe_model), chat_template=chat_template)
-    if revision is not None:
-        adapter = replace(adapter, config=adapter.config | {"revision": revision})
     with staged_adapter(folder) as staging:
-        write_files(adapter, staging)
+        write_files(peft_adapter(weights, base_model, moe_model=moe_model), staging)
 
 
 def peft_adapter(weights: AdapterWeights, base_model: str | None, *, moe_model: bool) -> StoredAdapter:

@@ -13,6 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lora_bridge import LoraSpec, inject, save_adapter
 from lora_bridge.cli import main
+from lora_bridge.data.questions import read_questions
+from lora_bridge.run_dir.training_record import training_record
+from lora_bridge.terminal import printable
+from lora_bridge.trainer.trained_adapter import open_trained
 from tests.released.runs import FIXTURES
 from tests.support.ranks import Ranks
 from tests.tiny_models import randomise_b
@@ -105,14 +109,13 @@ def test_generate_takes_pefts_own_adapter_in_the_checkpoints_dtype(recipe_file, 
     ],
 )
 def test_prompt_files_as_people_have_them(name, content, trained, tmp_path):
-    from lora_bridge.data.questions import read_questions
-
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     questions = read_questions(tmp_path / name, trained.recipe().data)
     found = [[message["content"] for message in question.conversation.messages] for _, question in questions]
     assert found == [[SYSTEM, "Café, now?"], [SYSTEM, "Why?"]]
 
 
+@pytest.mark.slow
 def test_sampled_answers_depend_on_the_seed_and_not_on_the_batch(trained, tmp_path):
     def tokens(*more):
         lines = generate(trained.folder, tmp_path, "Why?\n" * 9, "--temperature", "1", "--max-new-tokens", "3", *more)
@@ -163,8 +166,6 @@ def chat(adapter, monkeypatch, text, *more):
 
 
 def test_chat_streams_remembers_and_resets(trained, greedy, monkeypatch):
-    from lora_bridge.terminal import printable
-
     first = greedy("Who?")[1]
     answers = [first, greedy("Who?", first.strip(), "Why?")[1], greedy("Why?")[1]]
     assert answers[1] != answers[2]
@@ -176,9 +177,28 @@ def test_chat_streams_remembers_and_resets(trained, greedy, monkeypatch):
 
 
 @pytest.mark.slow
-def test_chat_streams_on_a_model_that_the_fast_sampler_does_not_know(tmp_path, monkeypatch):
-    from lora_bridge.terminal import printable
+def test_ctrl_c_stops_an_answer_and_the_chat_goes_on_without_it(trained, greedy, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
 
+    class Interrupting(Recorder):
+        def write(self, text):
+            if self.num_writes == 3:
+                self.num_writes += 1
+                raise KeyboardInterrupt
+            return super().write(text)
+
+    out = Interrupting()
+    monkeypatch.setattr(sys, "stdin", Terminal("Who?\nWhy?\n"))
+    monkeypatch.setattr(sys, "stdout", out)
+    assert main(["chat", str(trained.folder), "--max-new-tokens", str(NEW_TOKENS)]) == 0
+    assert printable(greedy("Who?")[1]) not in out.getvalue()
+    assert out.getvalue().endswith(f"> {printable(greedy('Why?')[1])}\n> \n")
+
+
+@pytest.mark.slow
+def test_chat_streams_on_a_model_that_the_fast_sampler_does_not_know(tmp_path, monkeypatch):
     save_model(tmp_path / "model", "nemotron_h")
     model = inject(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), LoraSpec(rank=2, targets=["in_proj"]))
     randomise_b(model)
@@ -235,8 +255,6 @@ def test_two_processes_share_the_prompts(trained, tmp_path):
 
 
 def test_a_released_adapter_takes_its_settings_from_its_run(trained, tmp_path):
-    from lora_bridge.trainer.trained_adapter import open_trained
-
     shutil.copytree(FIXTURES / "sft-run" / "adapter", tmp_path / "adapter")
     assert "data.system_prompt" not in open_trained(str(tmp_path)).settings
     shutil.copy(trained.folder / "recipe.yaml", tmp_path)
@@ -258,8 +276,6 @@ def test_cards_say_how_it_was_trained(trained, tmp_path):
 
 
 def test_the_record_names_no_folder_and_no_server(trained, tmp_path):
-    from lora_bridge.run_dir.training_record import training_record
-
     private = [f"data.path=[{tmp_path}/a.jsonl, {{path: {tmp_path}/b.csv, weight: 2}}]", "task=grpo"]
     private += [f"grpo.reward={tmp_path}/r.py:score", "rollout.url=http://127.0.0.1:1", "rollout.backend=vllm"]
     record = training_record(trained.recipe(*private), 3)
