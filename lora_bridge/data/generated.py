@@ -37,6 +37,13 @@ def _orders() -> _Rows:
         }
 
 
+def _boxes() -> _Rows:
+    things = ("hat", "pen", "cup", "bag", "book", "key", "ball", "coin", "shoe", "ring", "map", "lamp", "doll", "rope")
+    for box in range(1, 201):
+        question = f"Box {box} is shut. Which box shall I open?"
+        yield {"question": question, "box": box, "answer": things[_stable_hash(box) % len(things)]}
+
+
 def _mixed() -> _Rows:
     for first, length in product(range(40), range(1, 9)):
         numbers = [str(number) for number in range(first, first + length)]
@@ -48,7 +55,7 @@ def _mixed() -> _Rows:
         yield {"messages": messages, "label": turns[-1]}
 
 
-_GENERATORS = {"arithmetic": _arithmetic, "mixed": _mixed, "orders": _orders}
+_GENERATORS = {"arithmetic": _arithmetic, "boxes": _boxes, "mixed": _mixed, "orders": _orders}
 
 
 def _stable_hash(value: object) -> int:

@@ -129,7 +129,10 @@ class ServerSampler:
         rows = [(request, place) for request in requests for place in range(len(request.seeds))]
 
         def generate(replica: Replica, index: int) -> tuple[int, Completion]:
-            return index, _play(partial(replica.generate, adapter, cancellation=cancellation), *rows[index], decoding)
+            def take_turn(token_ids: list[int], seed: int, decoding: Decoding) -> Completion:
+                return replica.generate(adapter, token_ids, seed, decoding, cancellation)
+
+            return index, _play(take_turn, *rows[index], decoding)
 
         # Each server takes neighbouring rows, so that a group's prompt is in one prefix cache and is computed once.
         lanes: list[list[Callable[[], tuple[int, Completion]]]] = [[] for _ in self._replicas]

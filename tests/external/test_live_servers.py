@@ -1,7 +1,9 @@
 """GRPO trains against vLLM's and SGLang's own servers, started on the CPU with the commands that lora_bridge prints."""
 
 import itertools
+import json
 import secrets
+import shutil
 import signal
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -24,11 +26,12 @@ from lora_bridge.rollouts.replica import Replica
 from lora_bridge.rollouts.server_apis import SERVER_APIS
 from lora_bridge.run_dir.metrics import read_metrics
 from lora_bridge.sampling.protocol import Decoding
-from lora_bridge.tasks.grpo import server as grpo_server
+from lora_bridge.tasks import servers
 from lora_bridge.trainer.building import build_task
 from lora_bridge.trainer.run import run_recipe
 from tests.external.live.process import CONTEXT_LENGTH, live_server, printed_command, save_servable_model, unused_url
 from tests.tasks.grpo.steps import tiny_recipe
+from tests.tasks.grpo.turns import talking_recipe, teach_to_talk
 from tests.tiny_models import plain_logprobs, randomise_b
 
 TOLERANCE = 1e-5
@@ -109,9 +112,31 @@ def test_control_experts_with_gate_and_up_swapped_show_a_gap(served, tmp_path, m
     def export_swapped(weights, *args, **options):
         export_adapter({name: swapped(factors) for name, factors in weights.items()}, *args, **options)
 
-    monkeypatch.setattr(grpo_server, "export_adapter", export_swapped)
+    monkeypatch.setattr(servers, "export_adapter", export_swapped)
     run_recipe(served_recipe(served, tmp_path, steps=1, init_from=served.adapter, temperature=1))
     assert logprob_gaps(tmp_path)[0] > 100 * TOLERANCE
+
+
+def test_episodes_with_tools_under_the_real_template_one_step_ahead(served, tmp_path):
+    """The server sees only token ids, so the trainer's copy of the model can have another tokenizer."""
+    family = json.loads((served.model / "config.json").read_text())["model_type"]
+    recipe = talking_recipe(
+        teach_to_talk(shutil.copytree(served.model, tmp_path / "model"), family),
+        tmp_path / "run",
+        lora={"init_from": str(served.adapter)},
+        data={"max_length": 24, "too_long": "truncate"},
+        train={"steps": 2, "batch_size": 1, "lr": 3e-2},
+        grpo={"group_size": 4},
+        rollout={
+            "backend": served.backend, "url": served.url, "max_staleness": 1,
+            "max_turns": 2, "max_new_tokens": 3, "max_episode_tokens": 200,
+        },
+    )
+    run_recipe(recipe.model_copy(update={"engine": "transformers"}))
+    steps = read_metrics(tmp_path / "run")
+    assert max(logprob_gaps(tmp_path / "run")) < TOLERANCE
+    assert sum(step["tool_calls"] for step in steps) > 0
+    assert all(step["turns"] > 1 for step in steps)
 
 
 def test_the_server_runs_the_trainers_policy_until_it_is_stopped(served, tmp_path, monkeypatch, capsys):

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
+from lora_bridge import inject
 from lora_bridge.errors import UserError
 from lora_bridge.rehearsal.rehearse import rehearse_recipe
 from lora_bridge.trainer.building import build_engine, build_task
 from lora_bridge.trainer.run import run_recipe
 from tests.rollouts.loopback_server import LoopbackServer
+from tests.support.ranks import HAS_BRIDGE, MEGATRON, Ranks
 from tests.tasks.grpo.test_task import lines, started
 from tests.tasks.grpo.turns import TEMPLATES, save_talker, talking_recipe
-from tests.tiny_models import tiny_model
+from tests.tiny_models import randomise_b, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +57,7 @@ def test_exactly_the_sampled_tokens_are_trained_on(models, family, tmp_path):
     replies = [run for sample in samples for run in runs_of(sample, supervised=False)]
     results = [run for run in replies if " <|im_end|><|end|>" in tokenizer.decode(run)]
     ends = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|end|>"])
+    # The template ends each result once.
     assert {sum(token in ends for token in run) for run in results} == {1}
     roles = {message["role"] for line in lines(tmp_path / "samples.jsonl") for message in line.get("messages", ())}
     assert roles == {"assistant", "tool", "user"}
@@ -112,3 +115,30 @@ def test_a_run_resumes_bit_for_bit_and_rehearses(models, tmp_path):
 def test_mistakes_are_refused(models, tmp_path, sections, message):
     with pytest.raises(UserError, match=message):
         run_recipe(talking_recipe(models["qwen3_moe"], tmp_path, **sections))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_BRIDGE, reason="needs Megatron-Bridge")
+def test_megatron_layouts_equal_one_process(models, tmp_path):
+    model = models["qwen3_moe"]
+    expected = three_steps(model, tmp_path, "transformers", {})
+    for results in Ranks(2, prepare=MEGATRON).run(on_two_layouts, model, tmp_path):
+        for actual in results:
+            assert actual == pytest.approx(expected, rel=1e-4)
+
+
+def on_two_layouts(model, folder):
+    return [three_steps(model, folder, "megatron", parallel) for parallel in ({"tp": 2, "ep": 2}, {"pp": 2})]
+
+
+def three_steps(model, folder, engine_name, parallel):
+    """Returns what the steps report, from an adapter whose B is not zero. They must have taken several turns."""
+    recipe = talking_recipe(model, folder, parallel=parallel, train={"lr": 1e-4}, grpo={"group_size": 3})
+    engine = build_engine(recipe, engine_name)
+    start = inject(tiny_model("qwen3_moe").from_pretrained(model), recipe.lora_spec())
+    engine.load_weights(randomise_b(start))
+    with closing(build_task(recipe)) as task:
+        task.start(engine)
+        steps = [task.train_step(step, recipe.train.lr).metrics for step in (1, 2, 3)]
+    assert all(metrics["logprob_gap"] < 1e-4 and metrics["turns"] > 1 for metrics in steps)
+    return [metrics[name] for metrics in steps for name in ("grad_norm", "reward", "tokens", "tool_calls", "kl")]

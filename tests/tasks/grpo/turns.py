@@ -1,8 +1,11 @@
 """Tiny random models that hold conversations under real chat templates, with tools and an environment to talk to."""
 
-from tests.data.tiny_tokenizer import tokenizer_for, trl_template
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import GenerationConfig, PreTrainedTokenizerFast
+
+from tests.data.tiny_tokenizer import SPECIAL, trl_template
 from tests.tasks.grpo.steps import tiny_recipe
-from tests.tiny_models import tiny_model
+from tests.tiny_models import VOCABULARY, tiny_model
 
 TEMPLATES = {"gpt_oss": "gptoss", "qwen3_moe": "qwen3"}
 CALLS = {
@@ -26,16 +29,27 @@ class Nagging:
 """
 
 
-def save_talker(folder, family, **changes):
-    """A fifth of the vocabulary ends a turn, and a sixth spells a whole call, so random turns are often calls."""
-    tokenizer = tokenizer_for(trl_template(TEMPLATES[family]))
-    tokenizer.add_tokens([CALLS[family].format(number) for number in range(60)])
-    stops = [f"<|stop{index}|>" for index in range(80)]
-    tokenizer.add_tokens(stops, special_tokens=True)
-    model = tiny_model(family, vocab_size=len(tokenizer), **changes)
-    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(stops)
-    for part in (model, tokenizer):
-        part.save_pretrained(folder)
+def save_talker(folder, family):
+    tiny_model(family).save_pretrained(folder)
+    return teach_to_talk(folder, family)
+
+
+def teach_to_talk(folder, family):
+    """Gives the model in `folder` the family's real template, and a tokenizer with which random turns are often calls.
+
+    Beside ASCII it has tokens that each spell a whole call, and the rest of the vocabulary ends a turn.
+    """
+    characters = ["Ċ", "Ġ", *map(chr, range(33, 127))]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(characters)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    backend.add_tokens([CALLS[family].format(number) for number in range(90)])
+    stops = range(backend.get_vocab_size(), VOCABULARY)
+    backend.add_special_tokens([f"<|stop{index}|>" for index in stops])
+    template = trl_template(TEMPLATES[family])
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=template).save_pretrained(folder)
+    GenerationConfig(eos_token_id=list(stops)).save_pretrained(folder)
     (folder / "tools.py").write_text(TOOLS)
     (folder / "game.py").write_text(ENVIRONMENT)
     return folder

@@ -1,0 +1,1 @@
+"""The tools and environments that the shipped recipes name. Copy one to start your own."""
