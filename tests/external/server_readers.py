@@ -33,12 +33,9 @@ SGLANG_MODULES = {
     "deepseek_v3": "deepseek_v2",
     "gemma3": "gemma3_mm",
     "gemma3_text": "gemma3_causal",
-    "gemma4": "gemma4_mm",
-    "gemma4_text": "gemma4_causal",
     "glm_moe_dsa": "glm4_moe",
     "llama4": "mllama4",
     "llama4_text": "llama4",
-    "mistral3": "mistral",
     "qwen3_5_moe": "qwen3_5",
     "qwen3_5_moe_text": "qwen3_5_text",
 }
@@ -67,16 +64,8 @@ def update_key(name: str) -> str:
     return f"{layer[1] if layer else ''}.{'experts.' * ('.experts.' in name)}{FUSED_LAYERS.get(leaf, leaf)}"
 
 
-@cache
-def dense_attention_backend(platform: Any) -> Callable:
-    choose = platform.get_attn_backend_cls
-    return lambda backend, attn_selector_config, **options: choose(
-        backend, attn_selector_config._replace(use_sparse=False), **options
-    )
-
-
 def vllm_reader(model_folder: Path, store: str) -> Reader:
-    use_placeholders("mistral_common", "torchvision")
+    use_placeholders("torchvision")
     from vllm import config, distributed
     from vllm.lora.request import LoRARequest
     from vllm.lora.worker_manager import WorkerLoRAManager
@@ -92,8 +81,6 @@ def vllm_reader(model_folder: Path, store: str) -> Reader:
     TritonExperts._supports_current_device = staticmethod(lambda: True)  # chosen for LoRA, and never called here
     # A CPU has no kernels for experts without a gate, and says so as soon as they are described.
     moe_config.current_platform = MagicMock(wraps=CpuPlatform(), is_xpu=lambda: True)
-    # Nor has it a backend for sparse attention. No attention runs here, so the dense one will do.
-    CpuPlatform.get_attn_backend_cls = staticmethod(dense_attention_backend(CpuPlatform))
     registry._run_in_subprocess = lambda function: function()  # which would import vLLM again for each model
     base = config.ModelConfig(
         str(model_folder), skip_tokenizer_init=True, dtype="float32", enforce_eager=True, language_model_only=True
@@ -179,6 +166,9 @@ def sglang_reader(model_folder: Path, store: str) -> Reader:
         parallel_state.init_distributed_environment(1, 0, store, 0, "gloo")
         parallel_state.initialize_model_parallel(backend="gloo")
     config = get_config(str(model_folder), trust_remote_code=False)
+    text = config.get_text_config()
+    for heads in ("linear_num_key_heads", "linear_num_value_heads"):  # SGLang's CPU loader adds these, padded for TP.
+        setattr(text, f"{heads}_cpu", getattr(text, heads, None))
     module = SGLANG_MODULES.get(config.model_type, config.model_type)
     model_class = getattr(import_module(f"sglang.srt.models.{module}"), config.architectures[0])
 
@@ -186,7 +176,7 @@ def sglang_reader(model_folder: Path, store: str) -> Reader:
         adapter = LoRARef(lora_name="adapter", lora_path=str(path), pinned=False)
         settings = runtime_context.get_server_args()
         manager = LoRAManager(
-            model_class(config), config, 2, LoadConfig(), torch.float32, settings, lora_paths=[adapter]
+            model_class(config=config), config, 2, LoadConfig(), torch.float32, settings, lora_paths=[adapter]
         )
         manager.memory_pool.strict_loading = path.name in ("sglang", "forced")  # a skipped key is then an error
         manager.fetch_new_loras({adapter.lora_id})

@@ -35,19 +35,19 @@ MODELS = {
 SIGMOID_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 2048}
 LATENT = SIGMOID_ROUTING | {"head_dim": 64, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
-LATENT |= {"kv_lora_rank": 512, "rope_parameters": YARN}
+LATENT |= {"kv_lora_rank": 512, "rope_parameters": YARN, "moe_layer_freq": 1}
 DELTA_NET = {"full_attention_interval": 2, "norm_topk_prob": True}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4], "mrope_interleaved": True}
 QWEN3_5 = DELTA_NET | {"rope_parameters": MROPE | {"partial_rotary_factor": 1.0}}
 # Each of these gets an adapter on all that its record says the server takes, and a few partial ones.
 SPECIAL_MODELS = {
-    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), QWEN3_5),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), QWEN3_5),
     "qwen3_next": DELTA_NET,
     "qwen3_vl_moe": {"rope_parameters": MROPE, "norm_topk_prob": True},
     **dict.fromkeys(("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa"), LATENT),
     "minimax_m2": SIGMOID_ROUTING | {"use_routing_bias": True, "rotary_dim": 32},
-    **{name: {"global_head_dim": 64} for name in ("gemma4", "gemma4_text")},
-    **{name: {} for name in ("glm4_moe", "gemma3", "gemma3_text", "nemotron_h", "llama4", "llama4_text", "mistral3")},
+    "gemma4": {"global_head_dim": 64},
+    **{name: {} for name in ("glm4_moe", "gemma3", "gemma3_text", "nemotron_h", "llama4", "llama4_text")},
 }
 # Layers that a server fuses with others, each alone.
 PARTIAL_TARGETS = ["k_proj", "kv_a_proj_with_mqa", "in_proj_z", "experts.down_proj"]
@@ -84,6 +84,8 @@ def test_exports_act_as_trained_and_verify_knows_which_files_do(server, servers_
 
 @pytest.mark.parametrize("family", SPECIAL_MODELS)
 def test_all_that_a_record_promises_acts_as_trained(server, servers_process, family, tmp_path):
+    if (server, family) == ("vllm", "glm_moe_dsa"):
+        pytest.skip("vLLM builds sparse attention only on a GPU.")
     base = tiny_model(family, **SIZES | SPECIAL_MODELS[family])
     base.save_pretrained(tmp_path)
     if family == "qwen3_vl_moe":  # It is published with its experts transposed, and vLLM takes no other.

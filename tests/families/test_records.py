@@ -8,12 +8,16 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import lora_bridge
 from lora_bridge import families
 from lora_bridge.families import Family, all_families, family_named, family_of, family_of_megatron
+from lora_bridge.formats.consumers import consumer_for
+from lora_bridge.models.adapted import find_sites
 from lora_bridge.planning.known_models import known_config
-from tests.tiny_models import EVERY_FAMILY, tiny_model
+from lora_bridge.spec import is_moe, select_projections
+from tests.tiny_models import EVERY_FAMILY, auto_class, tiny_config
 
 PACKAGE = Path(lora_bridge.__file__).parent
 GENERIC = Family(model_type="")
@@ -128,13 +132,23 @@ def test_a_record_that_promises_support_is_in_the_test_table(family):
         assert family_of(known_config(name)) is family
 
 
+def served_share(model, server):
+    """Returns the docs' word for how much of `all-linear` the server takes."""
+    projections = select_projections(["all-linear"], (), find_sites(model).projections)
+    served = [p for p in projections if not consumer_for(server).unsupported_reason(p, model.config)]
+    if len(served) in (0, len(projections)):
+        return "yes" if served else "no"
+    return "attention" if is_moe(projections) and not is_moe(served) else "most"
+
+
 def test_the_support_table_in_the_docs_agrees_with_the_records():
     text = (Path(__file__).parents[2] / "docs" / "families.md").read_text()
     rows = re.findall(r"^\| [^|`]+ \| `(?!model_type)(\w+)` \| (.+) \|$", text, re.MULTILINE)
     assert len(rows) > 7
     for name, cells in rows:
         family = family_named(name)
-        is_dense = not family.num_experts(tiny_model(name).config)
-        servers = ["yes" if is_dense or server.moe_blocks else "attention" for server in (family.vllm, family.sglang)]
+        with torch.device("meta"):
+            model = auto_class(name).from_config(tiny_config(name))
+        servers = [served_share(model, server) for server in ("vllm", "sglang")]
         megatron = "yes" if family.trains_on_megatron else "no"
         assert [cell.strip() for cell in cells.split("|")[:3]] == [megatron, *servers], name

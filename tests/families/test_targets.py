@@ -1,12 +1,16 @@
 """Which layers the targets select in hybrid and multimodal models, and adapters from when `all-linear` took more."""
 
+import json
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from lora_bridge import LoraSpec, get_weights, inject, load_adapter, save_adapter
+from lora_bridge import LoraSpec, get_weights, inject, load_adapter, save_adapter, train
 from lora_bridge.cli import main
 from lora_bridge.models.adapted import find_sites
+from lora_bridge.rehearsal.miniature import byte_tokenizer
 from lora_bridge.spec import layer_pattern, select_projections
 from tests.formats.adapters import IDS, assert_same_logits
 from tests.tiny_models import MULTIMODAL_FAMILIES, SPECIAL_FAMILIES, randomise_b, tiny_model
@@ -79,3 +83,17 @@ def test_an_adapter_from_when_all_linear_took_more_opens_whole(family, once_incl
         assert all(torch.equal(loaded[name].b, weights[name].b) for name in weights)
         assert_same_logits(model, old)
     assert main(["merge", str(tmp_path / "adapter"), "--out", str(tmp_path / "merged")]) == 0
+
+
+@pytest.mark.slow
+def test_a_run_from_when_all_linear_took_towers_resumes_with_them(tmp_path):
+    tiny_model("gemma3").save_pretrained(tmp_path / "base")
+    byte_tokenizer().save_pretrained(tmp_path / "base")
+    (tmp_path / "recipe.yaml").write_text("engine: transformers\nlora: {rank: 2}\ndata: {path: 'generated:mixed'}\n")
+    settings = {"model.path": str(tmp_path / "base"), "output_dir": str(tmp_path / "run"), "train.batch_size": 2}
+    with mock.patch("lora_bridge.models.huggingface.roles._tower_modules", return_value=set()):
+        train(tmp_path / "recipe.yaml", settings | {"train.steps": 1})
+    result = train(tmp_path / "recipe.yaml", settings | {"train.steps": 2})
+    assert len(result.metrics) == 2
+    targets = json.loads((result.adapter / "adapter_config.json").read_text())["target_modules"]
+    assert any("vision_tower" in name for name in targets)

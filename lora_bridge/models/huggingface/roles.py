@@ -29,8 +29,8 @@ class LayerRoles:
             return "towers"
         if "experts" in path[:-1]:
             return "experts"
-        # A router may be one layer, or a module that holds one.
-        if any(part in self._router_names for part in path[-2:]):
+        # A router may be one layer, or a module that holds one, or a small MLP of its own.
+        if any(part in self._router_names for part in path[-3:]):
             return "router"
         is_named_attention = any("attn" in part or "attention" in part for part in path[:-1])
         return "attention" if is_named_attention or _TOKEN_MIXER.search(self._parent_class(name)) else "mlp"
