@@ -39,6 +39,8 @@ class ServerSupport:
     multimodal_prefixes: tuple[str, ...] = ("model.language_model.", "language_model.model.")
     # vLLM: its class for the multimodal checkpoint takes fused experts, whatever `per_expert_names` says.
     fuses_multimodal_experts: bool = False
+    # What the server adapts in a checkpoint of the language model alone, if its class for that takes other layers.
+    without_towers: "ServerSupport | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)

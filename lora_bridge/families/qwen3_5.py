@@ -3,7 +3,7 @@
 from typing import Any
 
 from lora_bridge.families.family import DeltaNetInputs, Family, ServerSupport
-from lora_bridge.families.servers import SGLANG_DELTA_NET_LAYERS
+from lora_bridge.families.servers import SGLANG_DELTA_NET_LAYERS, SGLANG_PLAIN_SIZES
 
 
 def _megatron_unsupported_reason(config: Any) -> str | None:
@@ -22,5 +22,5 @@ QWEN3_5 = Family(
     ),
     megatron_unsupported_reason=_megatron_unsupported_reason,
     has_attention_gate=True,
-    sglang=ServerSupport(more_layers=SGLANG_DELTA_NET_LAYERS),
+    sglang=ServerSupport(more_layers=SGLANG_DELTA_NET_LAYERS, without_towers=SGLANG_PLAIN_SIZES),
 )

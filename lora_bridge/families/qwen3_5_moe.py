@@ -2,7 +2,7 @@
 
 from lora_bridge.families.family import Family, ServerSupport
 from lora_bridge.families.qwen3_5 import QWEN3_5
-from lora_bridge.families.servers import SGLANG_DELTA_NET_LAYERS, SGLANG_SHARED_EXPERT
+from lora_bridge.families.servers import SGLANG_DELTA_NET_LAYERS, SGLANG_PLAIN_SIZES, SGLANG_SHARED_EXPERT
 
 QWEN3_5_MOE = Family(
     model_type="qwen3_5_moe",
@@ -14,7 +14,12 @@ QWEN3_5_MOE = Family(
     has_attention_gate=True,
     peft_converts_old_names=False,
     vllm=ServerSupport(moe_blocks=True, fuses_multimodal_experts=True),
-    sglang=ServerSupport(moe_blocks=True, more_layers=SGLANG_DELTA_NET_LAYERS, arguments=SGLANG_SHARED_EXPERT),
+    sglang=ServerSupport(
+        moe_blocks=True,
+        more_layers=SGLANG_DELTA_NET_LAYERS,
+        arguments=SGLANG_SHARED_EXPERT,
+        without_towers=SGLANG_PLAIN_SIZES,
+    ),
     known_models={
         "Qwen/Qwen3.5-35B-A3B": {
             "text_config": {

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lora_bridge.families.family import DeltaNetInputs, Family, ServerSupport
-from lora_bridge.families.servers import SGLANG_SHARED_EXPERT
+from lora_bridge.families.servers import SGLANG_PLAIN_SIZES
 
 
 def _megatron_unsupported_reason(config: Any) -> str | None:
@@ -28,5 +28,5 @@ QWEN3_NEXT = Family(
     megatron_unsupported_reason=_megatron_unsupported_reason,
     has_attention_gate=True,
     vllm=ServerSupport(moe_blocks=True),
-    sglang=ServerSupport(moe_blocks=True, arguments=SGLANG_SHARED_EXPERT),
+    sglang=SGLANG_PLAIN_SIZES,
 )

@@ -11,3 +11,10 @@ SGLANG_LATENT_ATTENTION = ServerSupport(
 )
 # It has no adapter for `in_proj_a` and `in_proj_b`.
 SGLANG_DELTA_NET_LAYERS = ("in_proj_qkv", "in_proj_z", "out_proj")
+# Its classes for Qwen3-Next and for Qwen3.5 without towers size adapters as for a plain Llama.
+SGLANG_PLAIN_SIZES = ServerSupport(
+    refused={
+        "*.[qkv]_proj": "it leaves no room for the gate in this model's q_proj",
+        "*.experts.*": "it would adapt the shared expert too, at the wrong size",
+    }
+)

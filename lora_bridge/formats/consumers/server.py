@@ -52,13 +52,19 @@ class Server(Consumer):
     def tensors(self, weights: AdapterWeights, config: PreTrainedConfig, options: ExportOptions) -> dict[str, Tensor]:
         """Returns the factors under this server's keys. They already have their final ranks and scale."""
 
+    def support_for(self, config: PreTrainedConfig) -> ServerSupport:
+        """Returns what this server adapts in the checkpoint that `config` comes from."""
+        family = family_of(config)
+        support = self.support(family)
+        return support if family.is_multimodal(config) else support.without_towers or support
+
     def unsupported_reason(self, projection: Projection, config: PreTrainedConfig) -> str | None:
         if projection.spans_vocabulary:
             return "its adapters of the embeddings and the head are unchecked"
         if projection.role == "towers":
             return "its adapters of vision and audio towers are unchecked"
         family = family_of(config)
-        support = self.support(family)
+        support = self.support_for(config)
         for pattern, reason in support.refused.items():
             if fnmatchcase(projection.name, pattern):
                 return reason

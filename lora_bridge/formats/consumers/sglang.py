@@ -69,11 +69,12 @@ class Sglang(Server):
         if projection.role == "router":
             return "it does not adapt routers"
         reason = super().unsupported_reason(projection, config)
-        supported = (*_SUPPORTED_LEAVES, *family_of(config).sglang.more_layers)
+        supported = (*_SUPPORTED_LEAVES, *self.support_for(config).more_layers)
         if reason is None and projection.leaf not in supported:
             return f"only these layers are known to load there: {', '.join(supported)}"
-        is_latent = getattr(config.get_text_config(), "kv_lora_rank", None)
-        if is_latent and projection.leaf in ("q_proj", LATENT_INPUTS[1]) and not config.get_text_config().q_lora_rank:
+        text = config.get_text_config()
+        is_latent_input = getattr(text, "kv_lora_rank", None) and projection.leaf in ("q_proj", *LATENT_INPUTS)
+        if is_latent_input and not getattr(text, "q_lora_rank", None):
             return "it adapts the inputs of latent attention only in models that have a q_lora_rank"
         return reason
 
@@ -101,7 +102,7 @@ class Sglang(Server):
     def command_line(
         self, base: str, revision: str | None, config: PreTrainedConfig, arguments: list[str], *, adapts_experts: bool
     ) -> str:
-        arguments = [*arguments, *family_of(config).sglang.arguments]
+        arguments = [*arguments, *self.support_for(config).arguments]
         quantisation = (getattr(config, "quantization_config", None) or {}).get("quant_method")
         if not (adapts_experts and quantisation == "mxfp4"):
             return super().command_line(base, revision, config, arguments, adapts_experts=adapts_experts)
