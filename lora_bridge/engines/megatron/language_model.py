@@ -10,9 +10,10 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig
 
 from lora_bridge.errors import UserError
+from lora_bridge.families import family_of
 
 if TYPE_CHECKING:
     from megatron.bridge import AutoBridge
@@ -23,7 +24,7 @@ def language_provider(bridge: "AutoBridge") -> Any:
 
     Those layers would add a loss of their own, and transformers neither loads nor saves them.
     """
-    language_bridge = _language_bridge(bridge)
+    language_bridge = _with_config(bridge, _language_config(bridge.hf_pretrained.config))
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # that providers are deprecated
             provider = language_bridge.to_megatron_provider(load_weights=False)
@@ -56,9 +57,12 @@ def build_chunks(bridge: "AutoBridge", provider: Any) -> list[nn.Module]:
     return [getattr(chunk, "module", chunk) for chunk in chunks]
 
 
-def as_bridge_names_them(bridge: "AutoBridge", chunks: list[nn.Module]) -> list[nn.Module]:
-    """Returns `chunks` with the parameter names that `bridge` maps to the checkpoint's keys, for loading weights."""
-    return [_InMultimodalModel(chunk) for chunk in chunks] if _is_multimodal(bridge.hf_pretrained.config) else chunks
+def paired_for_loading(bridge: "AutoBridge", chunks: list[nn.Module]) -> tuple["AutoBridge", list[nn.Module]]:
+    """Returns a bridge that knows the checkpoint's keys, and `chunks` with the parameter names that it maps to them."""
+    pretrained = bridge.hf_pretrained
+    if not any(key.startswith("model.language_model.") for key in pretrained.state.source.key_to_filename_map):
+        return _with_config(bridge, _language_config(pretrained.config)), chunks
+    return _with_config(bridge, _multimodal_config(pretrained.config)), [_InMultimodalModel(chunk) for chunk in chunks]
 
 
 class _InMultimodalModel(nn.Module):
@@ -86,19 +90,36 @@ def _check_delta_net_kernels(provider: Any) -> None:
         )
 
 
-def _language_bridge(bridge: "AutoBridge") -> "AutoBridge":
-    """Returns `bridge`, or for a multimodal checkpoint a bridge that knows only the language model's config."""
-    config = bridge.hf_pretrained.config
-    if not _is_multimodal(config):
+def _with_config(bridge: "AutoBridge", config: PreTrainedConfig) -> "AutoBridge":
+    """Returns a bridge to the same checkpoint that takes it for a model of `config`."""
+    if config is bridge.hf_pretrained.config:
         return bridge
+    pretrained = type(bridge.hf_pretrained).from_pretrained(bridge.hf_pretrained.model_name_or_path)
+    pretrained.config = config
+    return type(bridge)(pretrained)
+
+
+def _language_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Returns `config`, or if it is multimodal the config of its language model alone."""
+    if config.get_text_config() is config:
+        return config
     text_config = deepcopy(config.get_text_config())
     text_config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(text_config)].__name__]
     text_config.tie_word_embeddings = config.tie_word_embeddings
-    return type(bridge).from_hf_config(text_config)
+    return text_config
 
 
-def _is_multimodal(config: PreTrainedConfig) -> bool:
-    return config.get_text_config() is not config
+def _multimodal_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Returns `config`, or if it is a language model's a multimodal config around it.
+
+    transformers saves a language model that it took from a multimodal checkpoint under that checkpoint's keys.
+    """
+    if config.get_text_config() is not config:
+        return config
+    whole = AutoConfig.for_model(family_of(config).model_type, text_config=config.to_dict())
+    whole.architectures = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(whole)].__name__]
+    whole.quantization_config = getattr(config, "quantization_config", None)
+    return whole
 
 
 def _is_model_config(provider: Any) -> bool:

@@ -109,7 +109,7 @@ def load_chunks(source: ModelSource, settings: EngineSettings, megatron: Megatro
     if not cpu_runtime_enabled():  # That has an attention of its own.
         check_attention(chunks, source.dtype)
     world.on_each(lambda: download_weights(source, folder))
-    load_weights(bridge, language_model.as_bridge_names_them(bridge, chunks))
+    load_weights(*language_model.paired_for_loading(bridge, chunks))
     return chunks
 
 

@@ -5,12 +5,14 @@ from dataclasses import replace
 from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 from megatron.core.models.gpt.experimental_attention_variant_module_specs import get_dsa_module_spec_for_backend
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.spec_utils import build_module
+from transformers import AutoModelForCausalLM
 
 from lora_bridge import LoraSpec, UserError, inject
 from lora_bridge.adapters.sharding import Sharding
@@ -28,13 +30,21 @@ from lora_bridge.rehearsal.oracle import Oracle
 from lora_bridge.rehearsal.shadow import ShadowedEngine
 from tests.engines.megatron import training
 from tests.engines.megatron.layouts import Layout
+from tests.tiny_models import MULTIMODAL_FAMILIES
 
 
 @contextmanager
 def saved_model(layout):
     with training.shared_folder() as folder:
-        training.reference_model(layout).save_pretrained(folder)  # rank 0 writes
+        # Rank 0 writes. Qwen3.5 is published with its experts fused, as transformers holds them.
+        model = training.reference_model(layout)
+        model.save_pretrained(folder, save_original_format=layout.family not in MULTIMODAL_FAMILIES or layout.resaved)
         dist.barrier()
+        if layout.resaved:
+            language_model = AutoModelForCausalLM.from_pretrained(folder)
+            folder += "/resaved"
+            language_model.save_pretrained(folder)
+            dist.barrier()
         yield ModelSource(folder, torch.float32)
 
 
@@ -116,6 +126,14 @@ def absorbed_attention():
         adapter.layout.projections[0].leaf for adapter in adapters_of([chunk]) if adapter.lora_b.grad is not None
     ]
     return {"refusal": refusal, "called": called, "trained": sorted(trained)}
+
+
+def refusal_of(provider):
+    """Returns what loading Qwen3-Next with these provider settings raises."""
+    layout = Layout(1, "qwen3_next")
+    with saved_model(layout) as source, pytest.raises(UserError) as refusal:
+        load_chunks(source, training.engine_settings(layout), MegatronSettings(provider=provider))
+    return str(refusal.value)
 
 
 def in_bfloat16(layout):

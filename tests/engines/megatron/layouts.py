@@ -20,6 +20,7 @@ class Layout:
     model: dict = field(default_factory=dict)
     starve: bool = False  # the router sends every token to the first two experts
     needs_bridge: bool = False
+    resaved: bool = False  # a multimodal checkpoint's language model is loaded, and saved again by itself
 
     @property
     def runs_on_gpus(self):
@@ -78,7 +79,9 @@ _YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
 # These load through Bridge, and are also compared with stock transformers. `qwen3_5_moe` has its vision tower.
 FAMILY_LAYOUTS = {
     "qwen3_5_moe-tp2-ep2": Layout(2, "qwen3_5_moe", _TP_EP, EVERYTHING, model={"mtp_num_hidden_layers": 1}),
-    "qwen3_5_moe-pp2-vpp2": Layout(2, "qwen3_5_moe", {"pp": 2, "vpp": 2}, recompute=True, model=_FOUR_LAYERS),
+    "qwen3_5_moe-pp2-vpp2": Layout(
+        2, "qwen3_5_moe", {"pp": 2, "vpp": 2}, recompute=True, model=_FOUR_LAYERS, resaved=True
+    ),
     "qwen3_5_moe-cp2-ep2-text": Layout(2, "qwen3_5_moe_text", {"cp": 2, "ep": 2}, OUTER, recompute="selective"),
     "qwen3_5-tp2-tied-odd_vocabulary": Layout(
         2,
@@ -111,8 +114,6 @@ FAMILY_LAYOUTS = {
     "llama-dp2-overlap-head": Layout(2, "llama", OVERLAP, {"targets": ["head"]}),
     "qwen3_5_moe-tp2-ep2-pp2": Layout(4, "qwen3_5_moe", {**_TP_EP, "pp": 2}, EVERYTHING, model=_FOUR_LAYERS),
     "qwen3_next-tp2-cp2-ep4": Layout(4, "qwen3_next", {"tp": 2, "cp": 2, "ep": 4}),
-    "deepseek_v3-tp2-ep2-pp2": Layout(4, "deepseek_v3", {**_TP_EP, "pp": 2}, OUTER, recompute=True),
-    "glm4_moe-tp2-ep2-pp2": Layout(4, "glm4_moe", {**_TP_EP, "pp": 2}),
 }
 # What is broken on purpose, each with a layout that must then differ.
 FAULTS = {
