@@ -50,7 +50,10 @@ def build_chunks(bridge: "AutoBridge", provider: Any) -> list[nn.Module]:
     if provider.linear_attention_freq:
         _check_delta_net_kernels(provider)
     if _is_model_config(provider):
-        chunks = bridge.get_model(provider, load_weights=False, wrap_with_ddp=False)
+        try:
+            chunks = bridge.get_model(provider, load_weights=False, wrap_with_ddp=False)
+        except ValueError as error:  # A model config's pipeline stages are checked only now.
+            raise UserError(f"Megatron refuses these settings: {error}") from None
     else:
         chunks = provider.provide_distributed_model(wrap_with_ddp=False)
     # Without the half-precision wrapper, which would turn the last stage's hidden states into fp32.
@@ -117,6 +120,8 @@ def _multimodal_config(config: PreTrainedConfig) -> PreTrainedConfig:
     if config.get_text_config() is not config:
         return config
     whole = AutoConfig.for_model(family_of(config).model_type, text_config=config.to_dict())
+    if type(whole) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return config  # Loading then names the keys that it misses.
     whole.architectures = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(whole)].__name__]
     whole.quantization_config = getattr(config, "quantization_config", None)
     return whole

@@ -112,7 +112,13 @@ FAMILY_LAYOUTS = {
     "glm4_moe-cp2-ep2": Layout(2, "glm4_moe", {"cp": 2, "ep": 2}, EVERYTHING | SHARED),
     "llama-pp2-vpp2-tied": Layout(2, "llama", {"pp": 2, "vpp": 2}, {"targets": ["embeddings", "head"]}),
     "llama-dp2-overlap-head": Layout(2, "llama", OVERLAP, {"targets": ["head"]}),
-    "qwen3_5_moe-tp2-ep2-pp2": Layout(4, "qwen3_5_moe", {**_TP_EP, "pp": 2}, EVERYTHING, model=_FOUR_LAYERS),
+    "qwen3_5_moe-tp2-ep2-pp2": Layout(
+        4,
+        "qwen3_5_moe",
+        {**_TP_EP, "pp": 2, "provider": {"num_layers_in_first_pipeline_stage": 2}},
+        EVERYTHING,
+        model=_FOUR_LAYERS,
+    ),
     "qwen3_next-tp2-cp2-ep4": Layout(4, "qwen3_next", {"tp": 2, "cp": 2, "ep": 4}),
 }
 # What is broken on purpose, each with a layout that must then differ.

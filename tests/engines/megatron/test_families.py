@@ -20,7 +20,6 @@ def test_three_steps_equal_one_process_and_stock_transformers(name):
     if has_gpus(layout.ranks) and not layout.runs_on_gpus:
         pytest.skip("This has no fp32 kernel. Hide the GPUs to run it on the CPU runtime.")
     every_rank = run("families:compare_with_both", layout, ranks=layout.ranks)
-    print("ERRORS", name, {k: f"{v:.0e}" for k, v in every_rank[0]["errors"].items()})
     assert_equals_one_process(every_rank)
 
 
@@ -31,7 +30,6 @@ def test_the_comparison_notices_a_wrong_mapping_and_a_leak_between_samples(fault
     errors = Ranks(layout.ranks, prepare=MEGATRON).run("tests.engines.megatron.families:with_a_fault", fault, layout)[
         0
     ]["errors"]
-    print("ERRORS", fault, {k: f"{v:.0e}" for k, v in errors.items()})
     assert min(errors["gradients"], errors["stock gradients"]) > 1e-2
 
 
