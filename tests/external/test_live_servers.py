@@ -159,7 +159,7 @@ def test_the_server_runs_the_trainers_policy_until_it_is_stopped(served, tmp_pat
     assert max(logprob_gaps(tmp_path)) < TOLERANCE
     assert read_metrics(tmp_path)[-1]["kl"] > 0.01  # The adapter has moved from where it started.
     output = capsys.readouterr().out
-    assert output.count("no longer has the adapter") == 1
+    assert output.count("no longer has the adapter") == (served.backend == "vllm")  # SGLang reloads it by itself.
     assert "--logprobs-mode" not in output
 
 

@@ -9,8 +9,10 @@ import runpy
 import sys
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel  # noqa: F401 (it must look for torchvision first)
 
@@ -46,6 +48,23 @@ def use_the_gpus_expert_kernels():
         setattr(kernels, name, getattr(kernels, f"_{name}"))  # The operators are registered only for CUDA.
 
 
+def keep_the_experts_in_fp32():
+    """SGLang rounds the experts' outputs to fp16 in any model that is not bf16, which would hide a small fault."""
+    experts = import_module(f"{_EXPERT_KERNELS}.fused_moe")
+    experts.tl = SimpleNamespace(**vars(experts.tl) | {"float16": experts.tl.float32})
+
+
+def draw_without_the_compiled_hash():
+    """Gives the sampler 32 random bits for each token, which depend only on the request's seed and position."""
+
+    def random_bits(seeds, positions, tokens):
+        keys = zip(seeds.tolist(), positions.tolist(), strict=True)
+        rows = [np.random.default_rng(key).integers(2**32, size=len(tokens), dtype=np.uint32) for key in keys]
+        return torch.from_numpy(np.stack(rows))
+
+    import_module("sglang.srt.layers.sampler").murmur_hash32 = random_bits
+
+
 def import_sglang_only_once():
     """Forks the scheduler's and the detokenizer's processes, which then inherit the replacements."""
     multiprocessing.set_start_method("fork", force=True)
@@ -57,5 +76,7 @@ if __name__ == "__main__":
     import_module("sglang.srt.entrypoints.http_server")
     never_pin_memory()
     use_the_gpus_expert_kernels()
+    keep_the_experts_in_fp32()
+    draw_without_the_compiled_hash()
     import_sglang_only_once()
     runpy.run_module("sglang.launch_server", run_name="__main__")
