@@ -36,7 +36,7 @@ def step():
         graphs = record_in_place_of_graphs(patch, count_one_step)
         engine = meta_engine(recipe)
         gc.collect()
-        counts.peak_bytes = counts.live_bytes  # the bf16 experts were only ever placeholders
+        counts.peak_bytes = counts.live_bytes  # leaves out the start-up
 
         def learn(length):
             supervised = np.arange(length + prompt_length) >= prompt_length
