@@ -8,13 +8,14 @@ Shapes: E experts; O output features; I input features; C bytes in one expert; P
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from lora_bridge.quant.scaled import ScaledStack, fast_paths
+from lora_bridge.ops.registry import FastPath
+from lora_bridge.quant.scaled import ScaledStack, check_gemm, check_unpacking
 
 _BLOCK = 128
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
@@ -45,7 +46,8 @@ def even_scales(scales: Tensor, shape: Sequence[int], block: tuple[int, int]) ->
     return scales
 
 
-def _example(device: torch.device, dtype: torch.dtype, block: tuple[int, int]) -> ScaledStack:
+def _example(device: torch.device, dtype: torch.dtype, block: tuple[int, int] | None) -> ScaledStack:
+    block = block or (_BLOCK, _BLOCK)
     generator = torch.Generator().manual_seed(0)
     grid = (math.ceil(160 / block[0]), math.ceil(160 / block[1]))
     values_EOI = torch.randn(3, grid[0] * block[0], grid[1] * block[1], generator=generator, device="cpu")
@@ -54,7 +56,8 @@ def _example(device: torch.device, dtype: torch.dtype, block: tuple[int, int]) -
 
 
 class Fp8Stack(ScaledStack):
-    unpacking, gemm = fast_paths("FP8", _example, (_BLOCK, _BLOCK))
+    unpacking = FastPath("FP8 unpacking", partial(check_unpacking, _example))
+    gemm = FastPath("FP8 grouped GEMM", partial(check_gemm, _example), fallback="experts are unpacked for every use")
 
     @classmethod
     def of(cls, values_EOI: Tensor, scales_EPQ: Tensor, dtype: torch.dtype) -> Self:

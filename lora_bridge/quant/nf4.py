@@ -7,7 +7,7 @@ Shapes: O output features; I input features; C bytes of codes in one expert; B i
 """
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Self
 
 import torch
@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_bridge.errors import UserError
-from lora_bridge.quant.scaled import ScaledStack, fast_paths
+from lora_bridge.ops.registry import FastPath
+from lora_bridge.quant.scaled import ScaledStack, check_gemm, check_unpacking
 
 _BLOCK = 64
 _BINS_PER_UNIT = 32
@@ -27,13 +28,14 @@ _LEVELS = (
 )
 
 
-def _example(device: torch.device, dtype: torch.dtype, block: tuple[int, int]) -> ScaledStack:
-    weight_EOI = torch.randn(3, 160, 3 * block[1], generator=torch.Generator().manual_seed(0), device="cpu")
+def _example(device: torch.device, dtype: torch.dtype, block: tuple[int, int] | None) -> ScaledStack:
+    weight_EOI = torch.randn(3, 160, 3 * _BLOCK, generator=torch.Generator().manual_seed(0), device="cpu")
     return Nf4Stack.quantize(weight_EOI, dtype, device, part_rows=160)
 
 
 class Nf4Stack(ScaledStack):
-    unpacking, gemm = fast_paths("NF4", _example, (1, _BLOCK))
+    unpacking = FastPath("NF4 unpacking", partial(check_unpacking, _example))
+    gemm = FastPath("NF4 grouped GEMM", partial(check_gemm, _example), fallback="experts are unpacked for every use")
 
     @classmethod
     def empty(cls, shape: torch.Size, dtype: torch.dtype, device: torch.device, part_rows: int) -> Self:

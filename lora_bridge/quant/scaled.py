@@ -99,34 +99,32 @@ class ScaledStack(PackedStack):
         return partial(scaled_gemm, *packed, self.shape[1:], self.block, transposed=transposed)
 
 
-# Builds a random stack of three experts with the given block, for the self-checks.
-Example = Callable[[torch.device, torch.dtype, tuple[int, int]], ScaledStack]
+# Builds a random stack of three experts for the self-checks, with the given block or else the format's usual one.
+Example = Callable[[torch.device, torch.dtype, tuple[int, int] | None], ScaledStack]
 
 
-def fast_paths(name: str, example: Example, usual_block: tuple[int, int]) -> tuple[FastPath, FastPath]:
-    """Registers a format's two kernels: unpacking, and the grouped GEMM that reads the packed form."""
-
-    def check_unpacking(device: torch.device, dtype: torch.dtype, block: tuple[int, int] = usual_block) -> None:
-        stack = example(device, dtype, block)
-        compare_with_reference(
-            lambda _: stack._unpack_with_kernel(slice(None), dtype),
-            lambda _: stack._plain_unpack(slice(None), dtype),
-            device,
-            dtype,
-        )
-
-    def check_gemm(
-        device: torch.device,
-        dtype: torch.dtype,
-        block: tuple[int, int] = usual_block,
-        tile: int = 32,
-        transposed: bool = False,
-    ) -> None:
-        stack = example(device, dtype, block)
-        weight_EOI = stack._plain_unpack(slice(None), dtype)
-        check_kernel(stack._gemm_kernel(transposed), weight_EOI.mT if transposed else weight_EOI, tile)
-
-    return (
-        FastPath(f"{name} unpacking", check_unpacking),
-        FastPath(f"{name} grouped GEMM", check_gemm, fallback="experts are unpacked for every use"),
+def check_unpacking(
+    example: Example, device: torch.device, dtype: torch.dtype, block: tuple[int, int] | None = None
+) -> None:
+    """Raises unless the unpacking kernel gives the plain code's values."""
+    stack = example(device, dtype, block)
+    compare_with_reference(
+        lambda _: stack._unpack_with_kernel(slice(None), dtype),
+        lambda _: stack._plain_unpack(slice(None), dtype),
+        device,
+        dtype,
     )
+
+
+def check_gemm(
+    example: Example,
+    device: torch.device,
+    dtype: torch.dtype,
+    block: tuple[int, int] | None = None,
+    tile: int = 32,
+    transposed: bool = False,
+) -> None:
+    """Raises unless the GEMM that reads the packed form multiplies by the unpacked values."""
+    stack = example(device, dtype, block)
+    weight_EOI = stack._plain_unpack(slice(None), dtype)
+    check_kernel(stack._gemm_kernel(transposed), weight_EOI.mT if transposed else weight_EOI, tile)

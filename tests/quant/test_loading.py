@@ -149,7 +149,7 @@ def resident_growth_of_loading(small, large):
 
 @pytest.mark.slow
 def test_loading_never_holds_the_bf16_model(tmp_path):
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 8, "num_hidden_layers": 24}
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 256, "num_experts": 8, "num_hidden_layers": 24}
     large = write_plain(tmp_path / "large", "qwen3_moe", **sizes)
     rewrite(tmp_path / "large", lambda tensors: {key: x.bfloat16() for key, x in tensors.items()})
     # glibc then returns freed tensors to the system at this size, as it does at a real model's.
