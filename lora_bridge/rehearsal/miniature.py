@@ -68,7 +68,10 @@ def write_miniature(config: PreTrainedConfig, folder: Path, *, trust_remote_code
         # Biases, sinks and norms are random too, so that an engine that drops one gives other results.
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            parameter.copy_(1 + 0.1 * noise if "norm" in name else noise * config.get_text_config().hidden_size ** -0.5)
+            if "norm" in name:  # Some start at 0 and add 1. A gain of 2 would magnify rounding at each layer.
+                parameter.add_(0.1 * noise)
+            else:
+                parameter.copy_(noise * config.get_text_config().hidden_size ** -0.5)
     model.save_pretrained(folder)
     if quantisation := getattr(config, "quantization_config", None):
         quantise_checkpoint(folder, quantisation)
