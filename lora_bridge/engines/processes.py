@@ -21,7 +21,7 @@ from lora_bridge.heartbeat import start_heartbeat, stop_heartbeat
 EngineName = Literal["transformers", "megatron"]
 
 # gloo raises a plain RuntimeError, which names its own source file or says one of these.
-_GLOO_SYMPTOMS = ("gloo/transport", "gloo connectfullmesh", "by peer", "timeout caused pair closure")
+_GLOO_SYMPTOMS = ("gloo/transport", "gloo connectfullmesh", "timeout caused pair closure")
 
 
 def process_device(timeout: timedelta | None = None) -> torch.device:

@@ -128,8 +128,12 @@ def test_episodes_with_tools_under_the_real_template_one_step_ahead(served, tmp_
         train={"steps": 2, "batch_size": 1, "lr": 3e-2},
         grpo={"group_size": 4},
         rollout={
-            "backend": served.backend, "url": served.url, "max_staleness": 1,
-            "max_turns": 2, "max_new_tokens": 3, "max_episode_tokens": 200,
+            "backend": served.backend,
+            "url": served.url,
+            "max_staleness": 1,
+            "max_turns": 2,
+            "max_new_tokens": 3,
+            "max_episode_tokens": 200,
         },
     )
     run_recipe(recipe.model_copy(update={"engine": "transformers"}))
