@@ -21,6 +21,8 @@ QWEN3_5 = Family(
         projections={"in_proj_qkv": "qkv", "in_proj_z": "z", "in_proj_b": "b", "in_proj_a": "a"}
     ),
     megatron_unsupported_reason=_megatron_unsupported_reason,
+    # A random DeltaNet's outputs are near zero, and with a small epsilon their norm magnifies rounding at each layer.
+    miniature_overrides=lambda values: {"rms_norm_eps": 1e-3},
     has_attention_gate=True,
     sglang=ServerSupport(more_layers=SGLANG_DELTA_NET_LAYERS, without_towers=SGLANG_PLAIN_SIZES),
 )

@@ -11,6 +11,7 @@ QWEN3_5_MOE = Family(
     megatron_markers={"attention_output_gate": True, "is_hybrid_model": True, "moe_shared_expert_gate": True},
     delta_net_inputs=QWEN3_5.delta_net_inputs,
     megatron_unsupported_reason=QWEN3_5.megatron_unsupported_reason,
+    miniature_overrides=QWEN3_5.miniature_overrides,
     has_attention_gate=True,
     peft_converts_old_names=False,
     vllm=ServerSupport(moe_blocks=True, fuses_multimodal_experts=True),

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lora_bridge.families.family import DeltaNetInputs, Family, ServerSupport
+from lora_bridge.families.qwen3_5 import QWEN3_5
 from lora_bridge.families.servers import SGLANG_PLAIN_SIZES
 
 
@@ -26,6 +27,7 @@ QWEN3_NEXT = Family(
     },
     delta_net_inputs=DeltaNetInputs(projections={"in_proj_qkvz": "qkvz", "in_proj_ba": "ba"}, by_key_head=True),
     megatron_unsupported_reason=_megatron_unsupported_reason,
+    miniature_overrides=QWEN3_5.miniature_overrides,
     has_attention_gate=True,
     vllm=ServerSupport(moe_blocks=True),
     sglang=SGLANG_PLAIN_SIZES,

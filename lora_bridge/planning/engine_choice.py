@@ -78,7 +78,7 @@ def _megatron_refusal(config: PretrainedConfig) -> str | None:
     """Says why the Megatron engine cannot train this model at any layout, if it cannot."""
     family = family_of(config)
     if not family.trains_on_megatron:
-        names = dict.fromkeys(each.model_type for each in all_families().values() if each.trains_on_megatron)
+        names = [name for name, each in all_families().items() if each.trains_on_megatron and name not in each.aliases]
         return f"The Megatron engine trains {', '.join(names)}, not {config.model_type}"
     reason = family.megatron_unsupported_reason(config.get_text_config())
     return reason and f"The Megatron engine cannot train this {config.model_type}: {reason}"

@@ -119,7 +119,7 @@ def _multimodal_config(config: PreTrainedConfig) -> PreTrainedConfig:
     """
     if config.get_text_config() is not config:
         return config
-    whole = AutoConfig.for_model(family_of(config).model_type, text_config=config.to_dict())
+    whole = AutoConfig.for_model(model_type=family_of(config).model_type, text_config=config.to_dict())
     if type(whole) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return config  # Loading then names the keys that it misses.
     whole.architectures = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(whole)].__name__]
