@@ -74,7 +74,7 @@ class ModelShape:
         config = config.get_text_config()
         experts = family.num_experts(config)
         expert_width = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
-        has_dense_mlp = not experts or getattr(config, "first_k_dense_replace", 0)
+        has_dense_mlp = not experts or bool(getattr(config, "first_k_dense_replace", 0))
         num_shared_experts = getattr(config, "n_shared_experts", 0)
         return cls(
             layers=config.num_hidden_layers,
