@@ -48,3 +48,12 @@ def test_a_wrong_gradient_fails_the_rehearsal(capsys):
 def test_grpo_is_rehearsed(capsys):
     assert Ranks(join=False, fresh=True).run(rehearse, "gpt-oss-20b") == [0]
     assert "Rehearsal passed" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["qwen3.5-35b-a3b-sft", "qwen3.5-35b-a3b"])
+def test_the_hybrid_recipes_are_rehearsed(recipe, capsys):
+    assert Ranks(join=False, fresh=True).run(rehearse, recipe, "engine=transformers", "parallel.ep=1") == [0]
+    output = capsys.readouterr().out
+    assert "69.3 GB for weights" in output
+    assert "Rehearsal passed" in output
