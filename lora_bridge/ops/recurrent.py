@@ -81,20 +81,20 @@ def plain_scan(inputs: ScanInputs, lengths: Sequence[int], initial_BNKV: Tensor 
     value_TNV, num_heads = inputs.value_TNV, inputs.value_TNV.shape[1]
     chunks = _Chunks.of(lengths, value_TNV.device)
     query_JMCK, key_JMCK, value_JNCV = (chunks.gather(x) for x in inputs[:3])
-    total_JNC1 = chunks.gather(inputs.log_decay_TN[:, :, None]).cumsum(2)
-    is_later_CC = torch.ones(chunks.size, chunks.size, dtype=torch.bool, device=value_TNV.device).triu(1)
-    decay_JNCC = (total_JNC1 - total_JNC1.mT).masked_fill_(is_later_CC, -torch.inf).exp()
+    log_decay_JNC1 = chunks.gather(inputs.log_decay_TN[:, :, None])
+    # The decay between two tokens is summed on its own. A difference of two long sums would lose a small one.
+    decay_JNCC = log_decay_JNC1.expand(-1, -1, -1, chunks.size).tril(-1).cumsum(2).exp().tril()
 
     def by_value_head(x_JM: Tensor, factor_JN: Tensor) -> Tensor:
         """Multiplies, repeating each key head for the value heads that share it."""
         return (x_JM[:, :, None] * factor_JN.unflatten(1, (x_JM.shape[1], -1))).flatten(1, 2)
 
-    since_start_JNC1 = total_JNC1.exp()
+    since_start_JNC1 = log_decay_JNC1.cumsum(2).exp()
     parts = [
         value_JNCV,
         by_value_head(query_JMCK, since_start_JNC1),
         by_value_head(query_JMCK @ key_JMCK.mT, decay_JNCC),
-        by_value_head(key_JMCK, (total_JNC1[:, :, -1:] - total_JNC1).exp()),
+        by_value_head(key_JMCK, decay_JNCC[:, :, -1:].mT),
         since_start_JNC1[:, :, -1:],
     ]
     if inputs.beta_TN is not None:
