@@ -86,7 +86,9 @@ class Sglang(Server):
         tensors: dict[str, Tensor] = {}
         for name, factors in weights.items():
             if factors.projection.num_experts:
-                tensors |= factor_pair(name, *_expert_stacks(factors, family, shared_outer=options.shared_outer))
+                # SGLang knows the first projection of experts that have no gate only as `gate_proj`.
+                module = name.replace(".experts.up_proj", ".experts.gate_proj")
+                tensors |= factor_pair(module, *_expert_stacks(factors, family, shared_outer=options.shared_outer))
             elif factors.projection.leaf == JOINED_INPUT:
                 for module, a, b in split_input(factors, delta_net_key_features(config)):
                     tensors |= factor_pair(module, a, b)
