@@ -27,9 +27,8 @@ def test_three_steps_equal_one_process_and_stock_transformers(name):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_comparison_notices_a_wrong_mapping_and_a_leak_between_samples(fault):
     layout = FAULTS[fault]
-    errors = Ranks(layout.ranks, prepare=MEGATRON).run("tests.engines.megatron.families:with_a_fault", fault, layout)[
-        0
-    ]["errors"]
+    ranks = Ranks(layout.ranks, prepare=MEGATRON)
+    errors = ranks.run("tests.engines.megatron.families:with_a_fault", fault, layout)[0]["errors"]
     assert min(errors["gradients"], errors["stock gradients"]) > 1e-2
 
 
