@@ -14,7 +14,7 @@ from lora_bridge.distributed import launch_rank
 from lora_bridge.spec import FactorPlan, Projection, layer_pattern
 from lora_bridge.terminal import show
 
-_SHOWN_METRICS = ("loss", "reward", "kl", "grad_norm")
+_SHOWN_METRICS = ("loss", "reward", "accuracy", "margin", "kl", "grad_norm")
 
 
 def _is_first_rank() -> bool:

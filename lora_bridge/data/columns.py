@@ -15,9 +15,11 @@ PROMPT_COLUMNS = (*_MESSAGES, *_PROMPTS)
 _COMPLETIONS = ("completion", "output", "response", "answer", "solution")
 # In order of preference: a data set with a short answer and a worked solution is graded on the answer.
 LABELS = ("label", "reward_model", "ground_truth", "final_answer", "answer", "solution", *_COMPLETIONS[:3])
+_ANSWERS_OF_A_PAIR = {"chosen": ("chosen", "chosen_response"), "rejected": ("rejected", "rejected_response")}
 PREFERENCE_ROW = (
-    "fields 'chosen' and 'rejected' make this a preference row, and SFT learns one answer. To learn the better one, "
-    "set data.columns.completion=chosen, or data.columns.messages=chosen if that holds the whole conversation."
+    "fields 'chosen' and 'rejected' make this a preference row, and SFT learns one answer. To learn from the pair, "
+    "set task=dpo. To learn the better answer alone, set data.columns.completion=chosen, or "
+    "data.columns.messages=chosen if that holds the whole conversation."
 )
 _CONFLICTING_ROLES = "data.columns can name messages or prompt, with a completion, or else text. Keep one of these."
 
@@ -32,6 +34,8 @@ class ColumnRoles:
     completion: str | None = None
     text: str | None = None
     label: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
 
 
 @lru_cache(maxsize=256)
@@ -105,9 +109,10 @@ def exchange_keys(names: Collection[str]) -> tuple[str | None, str | None]:
 
 
 def _no_column_for(role: str, names: Collection[str], settable_roles: Collection[str]) -> RowError:
-    usual = _COMPLETIONS if role == "completion" else _PROMPTS + _MESSAGES[:2]
+    usual = {"completion": _COMPLETIONS, "prompt": _PROMPTS + _MESSAGES[:2], **_ANSWERS_OF_A_PAIR}[role]
+    what = f"{role} answer" if role in _ANSWERS_OF_A_PAIR else role
     return RowError(
-        f"no field holds the {role}. The row has {_listed(names)}; expected one of {_listed(usual)}. "
+        f"no field holds the {what}. The row has {_listed(names)}; expected one of {_listed(usual)}. "
         f"Add it, or name your own fields in data.columns ({', '.join(settable_roles)})."
     )
 
@@ -159,6 +164,29 @@ def find_prompt_columns(names: tuple[str, ...], columns: ColumnsSection) -> Colu
     if prompt := prompt or _usual_prompt(free):
         return ColumnRoles(prompt=prompt, context=_usual_context(free, prompt), label=label)
     raise _no_column_for("prompt", names, named)
+
+
+@lru_cache(maxsize=256)
+def find_pair_columns(names: tuple[str, ...], columns: ColumnsSection) -> ColumnRoles:
+    """Finds a preference pair's two answers among a row's plain column names, and any columns that hold its prompt."""
+    named = _named_columns(names, columns, ("messages", "prompt", "chosen", "rejected"))
+    messages, prompt = named["messages"], named["prompt"]
+    if messages and prompt:
+        raise RowError("data.columns names both messages and prompt. Keep one of them.")
+    free = [name for name in names if name not in named.values()]
+    answers = []
+    for role, usual in _ANSWERS_OF_A_PAIR.items():
+        if not (column := named[role] or _usual_column(free, usual, role)):
+            raise _no_column_for(role, names, named)
+        answers.append(column)
+    chosen, rejected = answers
+    if chosen == rejected:
+        raise RowError(f"data.columns names {chosen!r} as both chosen and rejected. Name two columns.")
+    if not (messages or prompt):
+        messages = _usual_column(free, _MESSAGES, "messages")
+        prompt = _usual_prompt(free)
+    context = _usual_context(free, None if messages else prompt)
+    return ColumnRoles(messages=messages, prompt=prompt, context=context, chosen=chosen, rejected=rejected)
 
 
 def has_usual_names(names: Collection[str]) -> bool:

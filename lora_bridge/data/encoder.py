@@ -27,6 +27,13 @@ class Rendered(NamedTuple):
     remarks: Sequence[Remark] = ()  # on what the text lacks of its row
 
 
+class Encoded(NamedTuple):
+    """Holds a text's token ids, and a mask that is 1 for each token that overlaps a span."""
+
+    token_ids: list[int]
+    mask: bytearray
+
+
 def special_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, str]:
     """Returns the text of each of the tokenizer's special tokens, by id."""
     return {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -60,8 +67,7 @@ class Encoder:
         backend.post_processor = None  # It may trim white space from the offsets.
         return backend
 
-    def encode(self, batch: Sequence[Rendered]) -> Iterator[tuple[list[int], bytearray]]:
-        """Yields each text's token ids, and a mask that is 1 for each token that overlaps a span."""
+    def encode(self, batch: Sequence[Rendered]) -> Iterator[Encoded]:
         plain = [unescape(text) if MARK in text else (text, []) for text, _, _ in batch]
         encodings = self._backend.encode_batch([text for text, _ in plain], add_special_tokens=False)
         for (_, spans, _), (text, marks), encoding in zip(batch, plain, encodings, strict=True):
@@ -75,7 +81,7 @@ class Encoder:
             for start, end in spans:
                 first, last = bisect_right(offsets, start, key=_END), bisect_left(offsets, end, key=_START)
                 mask[first:last] = b"\1" * (last - first)
-            yield ids, mask
+            yield Encoded(ids, mask)
 
     def _encode_marked_as_text(
         self, text: str, ids: list[int], offsets: list[Span], marks: list[int]

@@ -28,7 +28,7 @@ class Question(NamedTuple):
     is_text: bool  # That column holds one message as text.
 
 
-def _column_as_turns(values: dict[str, Any], column: str, role: str) -> Conversation:
+def column_as_turns(values: dict[str, Any], column: str, role: str) -> Conversation:
     """Reads a column that holds either a list of messages or the text of one message from `role`."""
     value = cell(values, column)
     if holds_messages(value):
@@ -62,12 +62,12 @@ def _template_variables(values: dict[str, Any]) -> dict[str, Any]:
     return variables
 
 
-def _build_conversation(
+def build_conversation(
     values: dict[str, Any], roles: ColumnRoles, section: DataSection, *, has_reward: bool
 ) -> Conversation:
     """Assembles a row's messages, or its prompt and completion, with all that goes with them."""
     if roles.prompt:
-        conversation = _column_as_turns(values, roles.prompt, "user")
+        conversation = column_as_turns(values, roles.prompt, "user")
         conversation.trained = [False] * len(conversation.messages)
     else:
         assert roles.messages
@@ -77,7 +77,7 @@ def _build_conversation(
         raise RowError(f"field {roles.prompt!r} is empty. Fill it, or remove the row.")
     add_history(conversation, values, roles)
     if roles.prompt and roles.completion:
-        conversation.insert(len(conversation.messages), _column_as_turns(values, roles.completion, "assistant"))
+        conversation.insert(len(conversation.messages), column_as_turns(values, roles.completion, "assistant"))
     _add_system_prompt(conversation, values, section.system_prompt)
     conversation.tools = read_tools(values)
     conversation.variables = _template_variables(values)
@@ -89,7 +89,7 @@ def parse_sft_example(values: dict[str, Any], roles: ColumnRoles, section: DataS
     refuse_unlearnable(values, roles, section.columns)
     if roles.text:
         return as_text(cell(values, roles.text), roles.text)
-    conversation = _build_conversation(values, roles, section, has_reward=False)
+    conversation = build_conversation(values, roles, section, has_reward=False)
     if roles.messages:
         _add_answer(conversation, values, roles)
     return conversation
@@ -103,7 +103,7 @@ def _add_answer(conversation: Conversation, values: dict[str, Any], roles: Colum
         return
     filled = [name for name, value in values.items() if value is not None and name != roles.messages]
     if column := roles.completion or usual_completion(filled):
-        conversation.insert(len(conversation.messages), _column_as_turns(values, column, "assistant"))
+        conversation.insert(len(conversation.messages), column_as_turns(values, column, "assistant"))
 
 
 def _as_label(value: Any, field: str) -> str | None:
@@ -141,7 +141,7 @@ def _check_label_not_lost(
 
 def parse_question(values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Question:
     """Returns a row's prompt and label. A closing assistant message is removed, and is the label if no column is."""
-    conversation = _build_conversation(values, roles, section, has_reward=True)
+    conversation = build_conversation(values, roles, section, has_reward=True)
     answer = None
     if conversation.messages[-1]["role"] == "assistant":
         conversation.trained.pop()

@@ -55,7 +55,17 @@ def _mixed() -> _Rows:
         yield {"messages": messages, "label": turns[-1]}
 
 
-_GENERATORS = {"arithmetic": _arithmetic, "boxes": _boxes, "mixed": _mixed, "orders": _orders}
+def _replies() -> _Rows:
+    good = ("is lovely", "works well", "is perfect", "came early", "looks great", "is superb", "won a prize", "is safe")
+    bad = ("is broken", "was stolen", "is ruined", "came late", "looks awful", "is lost", "fell apart", "is damaged")
+    items = ("bike", "car", "phone", "desk", "lamp", "watch", "oven", "boat", "piano", "camera", "sofa", "clock")
+    glad, sorry = "Good news!", "Oh dear."
+    for item, news in product(items, good + bad):
+        chosen, rejected = (glad, sorry) if news in good else (sorry, glad)
+        yield {"prompt": f"My {item} {news}.", "chosen": chosen, "rejected": rejected}
+
+
+_GENERATORS = {"arithmetic": _arithmetic, "boxes": _boxes, "mixed": _mixed, "orders": _orders, "replies": _replies}
 
 
 def _stable_hash(value: object) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lora_bridge.data.columns import ColumnRoles, find_prompt_columns
-from lora_bridge.data.encoder import Rendered
+from lora_bridge.data.encoder import Encoded, Rendered
 from lora_bridge.data.examples import Question, parse_question
 from lora_bridge.data.files import without_nulls
 from lora_bridge.data.messages import Message
@@ -68,22 +68,21 @@ class PromptRows(RowType[Question, Prompt]):
         question.conversation.tools = question.conversation.tools or self._tools
         return question
 
-    def render(self, template: Template, example: Question) -> Rendered:
+    def render(self, template: Template, example: Question) -> list[Rendered]:
         rendered = template.render_prompt(example.conversation)
         if example.drops_answer:
-            return rendered._replace(
-                remarks=[*rendered.remarks, "end with an answer that is not all used as the label"]
-            )
-        return rendered
+            remarks = [*rendered.remarks, "end with an answer that is not all used as the label"]
+            return [rendered._replace(remarks=remarks)]
+        return [rendered]
 
-    def to_record(self, example: Question, token_ids: list[int], mask: bytearray, max_length: int) -> Record:
+    def to_record(self, example: Question, texts: list[Encoded], max_length: int) -> Record:
         conversation = example.conversation
         context = [conversation.messages, conversation.variables, example.own_names, example.is_text]
         extra = _TO_JSON([example.label, example.prompt_column | example.fields, *context]).encode()
         # The fingerprint must not depend on the columns' order, or on the nulls that a file format adds.
         fields = _TO_SORTED_JSON(without_nulls(example.fields)).encode()
         # A cut keeps the end, which has the generation prompt.
-        return Record(token_ids[-max_length:], extra, json.dumps(example.label).encode(), fields)
+        return Record(texts[0].token_ids[-max_length:], extra, json.dumps(example.label).encode(), fields)
 
     def from_record(self, token_ids: NDArray[np.int64], extra: bytes) -> Prompt:
         return Prompt(token_ids, *json.loads(extra))

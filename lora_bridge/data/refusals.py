@@ -1,4 +1,4 @@
-"""Refuses the rows on which SFT would learn something other than what they mean."""
+"""Refuses the rows on which training would learn something other than what they mean."""
 
 import re
 from typing import Any
@@ -23,12 +23,7 @@ def refuse_unlearnable(values: dict[str, Any], roles: ColumnRoles, columns: Colu
         return
     answer = roles.completion or roles.messages or roles.text
     others = {name: value for name, value in values.items() if name not in (roles.prompt, answer) and is_filled(value)}
-    for name in _MEDIA:
-        if name in others and others[name] != "[]":
-            raise RowError(
-                f"field {name!r} holds images or other media, and only text can be trained on. "
-                f"Remove these rows or, if their text stands alone, set {_naming_overrides(roles)}."
-            )
+    refuse_media(others, roles)
     if roles.text:
         return
     for name in _VERDICTS:
@@ -41,6 +36,16 @@ def refuse_unlearnable(values: dict[str, Any], roles: ColumnRoles, columns: Colu
     is_preference = "chosen" in others and "rejected" in others and not columns.completion
     if is_preference and cell(values, str(answer)) != others["chosen"]:
         raise RowError(PREFERENCE_ROW)
+
+
+def refuse_media(values: dict[str, Any], roles: ColumnRoles) -> None:
+    """Raises if one of the columns in `values` has pictures or other media."""
+    for name in _MEDIA:
+        if is_filled(values.get(name)) and values[name] != "[]":
+            raise RowError(
+                f"field {name!r} holds images or other media, and only text can be trained on. "
+                f"Remove these rows or, if their text stands alone, set {_naming_overrides(roles)}."
+            )
 
 
 def _is_verdict(name: str, values: dict[str, Any], roles: ColumnRoles) -> bool:
@@ -58,4 +63,6 @@ def _is_verdict(name: str, values: dict[str, Any], roles: ColumnRoles) -> bool:
 def _naming_overrides(roles: ColumnRoles) -> str:
     """Returns the overrides that name the columns which the row would be trained on."""
     columns = {role: getattr(roles, role) for role in ("messages", "prompt", "completion", "text")}
+    if roles.chosen:
+        columns = {"chosen": roles.chosen, "rejected": roles.rejected}
     return " ".join(f"data.columns.{role}={name}" for role, name in columns.items() if name)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lora_bridge.data.cells import Cells, is_filled
 from lora_bridge.data.columns import ColumnRoles, check_no_field_lost, has_usual_names, with_plain_names
-from lora_bridge.data.encoder import Rendered
+from lora_bridge.data.encoder import Encoded, Rendered
 from lora_bridge.data.rows import RowError, check_limits, plain_name
 from lora_bridge.data.sample import Sample
 from lora_bridge.data.sources import Source
@@ -50,12 +50,12 @@ class RowType(ABC, Generic[Example, Item]):
         """
 
     @abstractmethod
-    def render(self, template: Template, example: Example) -> Rendered:
-        """Returns the text to tokenise, with the spans to supervise."""
+    def render(self, template: Template, example: Example) -> list[Rendered]:
+        """Returns the texts to tokenise, with the spans to supervise. `data.max_length` limits each of them."""
 
     @abstractmethod
-    def to_record(self, example: Example, token_ids: list[int], mask: bytearray, max_length: int) -> Record | None:
-        """Returns what to cache, cut to `max_length` tokens, or None if there is nothing to supervise."""
+    def to_record(self, example: Example, texts: list[Encoded], max_length: int) -> Record | str:
+        """Returns what to cache, each text cut to `max_length` tokens, or the summary's reason for dropping the row."""
 
     @abstractmethod
     def from_record(self, token_ids: NDArray[np.int64], extra: bytes) -> Item:

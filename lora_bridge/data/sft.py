@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lora_bridge.data.columns import ColumnRoles, find_sft_columns
-from lora_bridge.data.encoder import Rendered
+from lora_bridge.data.encoder import Encoded, Rendered
 from lora_bridge.data.examples import parse_sft_example
 from lora_bridge.data.messages import Conversation
 from lora_bridge.data.mixture import Data, load_data
@@ -34,14 +34,13 @@ class _SftRows(RowType[Conversation | str, Sample]):
     def parse(self, values: dict[str, Any], roles: ColumnRoles, section: DataSection) -> Conversation | str:
         return parse_sft_example(values, roles, section)
 
-    def render(self, template: Template, example: Conversation | str) -> Rendered:
-        return template.render_example(example)
+    def render(self, template: Template, example: Conversation | str) -> list[Rendered]:
+        return [template.render_example(example)]
 
-    def to_record(
-        self, example: Conversation | str, token_ids: list[int], mask: bytearray, max_length: int
-    ) -> Record | None:
+    def to_record(self, example: Conversation | str, texts: list[Encoded], max_length: int) -> Record | str:
+        ((token_ids, mask),) = texts
         supervised = b"\0" + mask[1:max_length]  # Nothing predicts the first token.
-        return Record(token_ids[:max_length], supervised, supervised) if 1 in supervised else None
+        return Record(token_ids[:max_length], supervised, supervised) if 1 in supervised else NOTHING_TO_SUPERVISE
 
     def from_record(self, token_ids: NDArray[np.int64], extra: bytes) -> Sample:
         return Sample(token_ids, np.frombuffer(extra, np.bool_).copy())

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lora_bridge.data.encoder import Encoder, Rendered
 from lora_bridge.data.order import permutation
 from lora_bridge.data.parts import Part
-from lora_bridge.data.report import Report, Unused, located
+from lora_bridge.data.report import Remark, Report, Unused, located
 from lora_bridge.data.row_type import Example, Item, RowType
 from lora_bridge.data.rows import RowError
 from lora_bridge.data.sources import DatasetSource, FileSource, Source
@@ -88,20 +88,20 @@ def _name_of(source: Source) -> str:
 
 def _batches(
     row_type: RowType[Example, Any], source: Source, section: DataSection, template: Template, max_rows: int
-) -> Iterator[list[tuple[str, Example, Rendered]]]:
-    """Yields (location, example, rendered text) in batches, since the tokenizer is faster on many texts at once."""
+) -> Iterator[list[tuple[str, Example, list[Rendered], list[Remark]]]]:
+    """Yields (location, example, rendered texts, remarks) in batches, as the tokenizer is faster on many at once."""
     batch = []
     size = 0
     for where, example, unused in row_type.read(source, section):
         try:
-            rendered = row_type.render(template, example)
+            texts = row_type.render(template, example)
         except RowError as error:
             raise error.at(where) from None
-        if unused:
-            columns = [Unused(row_type.unused_columns, name) for name in unused]
-            rendered = rendered._replace(remarks=[*columns, *rendered.remarks])
-        batch.append((where, example, rendered))
-        size += len(rendered.text)
+        remarks: list[Remark] = [Unused(row_type.unused_columns, name) for name in unused]
+        for rendered in texts:
+            remarks += rendered.remarks
+            size += len(rendered.text)
+        batch.append((where, example, texts, remarks))
         if len(batch) == max_rows or size > _BATCH_CHARS:
             yield batch
             batch = []
@@ -123,20 +123,22 @@ def _records(
     kept = 0
     # With a limit, no row is rendered or counted beyond the last one kept.
     for batch in _batches(row_type, source, section, template, 1 if limit else _BATCH_ROWS):
-        encoded = encoder.encode([rendered for _, _, rendered in batch])
-        for (where, example, rendered), (token_ids, mask) in zip(batch, encoded, strict=True):
-            if rendered.remarks:
-                report.add(rendered.remarks, where)
-            too_long = len(token_ids) > section.max_length
+        encoded = encoder.encode([rendered for _, _, texts, _ in batch for rendered in texts])
+        for where, example, texts, remarks in batch:
+            if remarks:
+                report.add(remarks, where)
+            own = [next(encoded) for _ in texts]
+            length = max(len(text.token_ids) for text in own)
+            too_long = length > section.max_length
             if too_long and section.too_long == "error":
                 raise UserError(
-                    f"{where}: the row has {len(token_ids):,} tokens, and data.max_length is {section.max_length:,}. "
+                    f"{where}: the row has {length:,} tokens, and data.max_length is {section.max_length:,}. "
                     "Raise that, or set data.too_long to skip or truncate."
                 )
             if too_long and section.too_long == "skip":
                 counts[TOO_LONG] += 1
-            elif (record := row_type.to_record(example, token_ids, mask, section.max_length)) is None:
-                counts[TOO_LONG if too_long else NOTHING_TO_SUPERVISE] += 1
+            elif isinstance(record := row_type.to_record(example, own, section.max_length), str):
+                counts[TOO_LONG if too_long else record] += 1
             else:
                 if too_long:
                     counts[_CUT] += 1

@@ -16,7 +16,6 @@ from torch import nn
 from lora_bridge.adapters.adapter import Adapter
 from lora_bridge.adapters.transfer import ValueOf, assign_weights, collect_weights, local_values
 from lora_bridge.adapters.weights import AdapterWeights
-from lora_bridge.data.sample import Sample
 from lora_bridge.distributed import World
 from lora_bridge.engines.batching import Batch
 from lora_bridge.engines.optimizer import AdapterOptimizer
@@ -84,9 +83,12 @@ class Engine(ABC):
 
     @torch.no_grad()
     def forward(
-        self, samples: Sequence[Sample], scoring: Scoring = PLAIN_SCORING, *, adapter: str | None = DEFAULT_ADAPTER
+        self, samples: Sequence[LossItem], scoring: Scoring = PLAIN_SCORING, *, adapter: str | None = DEFAULT_ADAPTER
     ) -> list[TokenScores]:
-        """Scores the supervised tokens of each sample, with no gradients and no dropout."""
+        """Scores the supervised tokens of each sample, with no gradients and no dropout.
+
+        A group of samples stays in one micro-batch, where they can share a prompt. The scores come as a flat list.
+        """
         self._activate(adapter)
         if not samples:
             return []

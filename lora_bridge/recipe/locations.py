@@ -8,7 +8,10 @@ from pathlib import Path
 from lora_bridge.errors import UserError, did_you_mean
 
 # The keys that name something to read. Besides a path, some take a Hub name or generated:NAME.
-INPUT_PATH_KEYS = ("model.path", "data.path", "data.eval_path", "data.chat_template", "lora.init_from")
+INPUT_PATH_KEYS = (
+    *("model.path", "data.path", "data.eval_path", "data.chat_template"),
+    *("lora.init_from", "distill.teacher"),
+)
 # The keys that name Python code.
 CODE_KEYS = ("grpo.reward", "grpo.tools", "grpo.environment")
 

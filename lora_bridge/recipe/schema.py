@@ -66,6 +66,8 @@ class ColumnsSection(Section):
     completion: str | None = None
     text: str | None = None
     label: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
 
 
 class SourceSection(Section):
@@ -219,6 +221,16 @@ class GrpoSection(Section):
         return self.mini_batches or self.updates_per_rollout
 
 
+class DpoSection(Section):
+    beta: PositiveFloat = 0.1
+
+
+class DistillSection(Section):
+    teacher: str | None = None
+    teacher_backend: Literal["vllm", "sglang"] | None = None
+    answers_per_prompt: Annotated[int, Field(gt=0, le=1024)] = 4
+
+
 def _one_or_several(urls: str | list[str] | None) -> str | list[str] | None:
     """Unwraps a list of one, since the command line gives every value of a key that takes lists as a list."""
     return next(iter(urls), None) if isinstance(urls, list) and len(urls) < 2 else urls
@@ -260,7 +272,7 @@ class LogSection(Section):
 class Recipe(Section):
     """Holds every setting of one training run."""
 
-    task: Literal["sft", "grpo"] = "sft"
+    task: Literal["sft", "grpo", "dpo", "distill"] = "sft"
     engine: Literal["auto", "transformers", "megatron"] = "auto"
     output_dir: str
     model: ModelSection
@@ -270,6 +282,8 @@ class Recipe(Section):
     parallel: ParallelSection = ParallelSection()
     megatron: MegatronSection = MegatronSection()
     grpo: GrpoSection = GrpoSection()
+    dpo: DpoSection = DpoSection()
+    distill: DistillSection = DistillSection()
     rollout: RolloutSection = RolloutSection()
     log: LogSection = LogSection()
 

@@ -42,12 +42,13 @@ class ShadowedEngine:
         return getattr(self.engine, name)
 
     def forward(
-        self, samples: Sequence[Sample], scoring: Scoring = PLAIN_SCORING, *, adapter: str | None = DEFAULT_ADAPTER
+        self, samples: Sequence[LossItem], scoring: Scoring = PLAIN_SCORING, *, adapter: str | None = DEFAULT_ADAPTER
     ) -> list[TokenScores]:
         scores = self.engine.forward(samples, scoring, adapter=adapter)
         if samples:
             weights = self._weights(adapter)
-            self._compare_scores(scores, [self.oracle.logprobs(s, weights, scoring.temperature) for s in samples])
+            flat = [sample for item in samples for sample in samples_of(item)]
+            self._compare_scores(scores, [self.oracle.logprobs(s, weights, scoring.temperature) for s in flat])
         return scores
 
     def forward_backward(

@@ -41,16 +41,26 @@ class Connection:
     in `admin_key_variable`, which is for a server that wants another one before it changes its adapters.
 
     Requests go to `url` and nowhere else: they pass through httpx2's transport and not its `Client`, so no proxy from
-    the environment, redirect or cookie applies.
+    the environment, redirect or cookie applies. Messages call it the `role` server, and name the recipe key `url_key`.
     """
 
     def __init__(
-        self, url: str, key_variable: str, *, timeout: float, retries: int, admin_key_variable: str | None = None
+        self,
+        url: str,
+        key_variable: str,
+        *,
+        timeout: float,
+        retries: int,
+        admin_key_variable: str | None = None,
+        role: str = "rollout",
+        url_key: str = "rollout.url",
     ) -> None:
         import httpx2  # Only runs that sample on a server need it.
 
         self.url = url.rstrip("/").removesuffix("/v1")
-        self._base_url = _checked_base_url(self.url, typed=url)
+        self._base_url = _checked_base_url(self.url, typed=f"{url_key}={url}")
+        self._role = role
+        self._url_key = url_key
         self._key_variable = key_variable
         self._key = _read_key(key_variable)
         self._admin_key_variable = admin_key_variable or key_variable
@@ -94,9 +104,10 @@ class Connection:
                 if attempt < retries:
                     continue
                 is_slow = isinstance(error, TimeoutError)
-                fix = "If it is only slow, raise rollout.timeout" if is_slow else "Start it, or correct rollout.url"
+                fix = f"Start it, or correct {self._url_key}"
+                fix = "If it is only slow, raise rollout.timeout" if is_slow else fix
                 raise UnreachableError(
-                    f"The rollout server at {self.url} did not answer {route} (tries: {retries + 1}): "
+                    f"The {self._role} server at {self.url} did not answer {route} (tries: {retries + 1}): "
                     f"{self.excerpt(str(error).rstrip('.'))}. {fix}, and run the same command again."
                 ) from None
             if status not in _BUSY_STATUSES or status in final_statuses:
@@ -104,12 +115,12 @@ class Connection:
         if status in (401, 403):
             variable = self._admin_key_variable if as_admin else self._key_variable
             raise KeyRefusedError(
-                f"The rollout server at {self.url} wants a valid API key for {route}. Set {variable} to the same "
+                f"The {self._role} server at {self.url} wants a valid API key for {route}. Set {variable} to the same "
                 "secret here and where the server starts."
             )
         if status != 200:
             text = self.excerpt(content.decode(errors="replace"))
-            raise RefusedError(f"The rollout server at {self.url} answered {route} with {status}: {text}")
+            raise RefusedError(f"The {self._role} server at {self.url} answered {route} with {status}: {text}")
         return content
 
     def request_json(
@@ -126,7 +137,9 @@ class Connection:
             return json.loads(content)
         except ValueError:
             text = self.excerpt(content.decode(errors="replace"))
-            raise UserError(f"{self.url}{route} did not answer with JSON. Check rollout.url. It said: {text}") from None
+            raise UserError(
+                f"{self.url}{route} did not answer with JSON. Check {self._url_key}. It said: {text}"
+            ) from None
 
     def excerpt(self, text: str) -> str:
         """Shortens a server's reply for an error message, and masks the API keys in it."""
@@ -167,11 +180,11 @@ def _read_key(variable: str) -> str:
 
 
 def _checked_base_url(url: str, typed: str) -> str:
-    """Returns `url` without any query or fragment, ready for a route. An error quotes it as the user `typed` it."""
+    """Returns `url` without any query or fragment, ready for a route. An error quotes what the user `typed`."""
     try:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return f"{parts.scheme}://{parts.netloc}{parts.path}"
     except ValueError:  # The port is not a number in range, or a bracket is unclosed.
         pass
-    raise UserError(f"rollout.url={typed} must start with http:// or https:// and a host, as in http://node:8000.")
+    raise UserError(f"{typed} must start with http:// or https:// and a host, as in http://node:8000.")

@@ -22,7 +22,7 @@ _WHOLE_DISTRIBUTION = {
 
 @dataclass(frozen=True)
 class ServerApi:
-    """Says how to load an adapter into one kind of server, and how to sample from it."""
+    """Says how to load an adapter into one kind of server, how to sample from it, and how it scores tokens."""
 
     name: Literal["vllm", "sglang"]
     # The environment variables that hold the API key and, if the server has one, the key for loading adapters.
@@ -42,6 +42,12 @@ class ServerApi:
     request_body: Callable[[str, list[int], int, Decoding], dict[str, Any]]
     # the reply's body -> token ids, their log-probabilities, and "stop", "length" or another reason for ending
     parse_reply: Callable[[Any], tuple[list[int], list[float], str]]
+    # (model name, token ids, the position of the first token to score) -> the body of a request to `generate_route`
+    scoring_body: Callable[[str, list[int], int], dict[str, Any]]
+    # (the reply's body, those token ids, that position) -> the log-probabilities from there on, at temperature 1
+    parse_scores: Callable[[Any, list[int], int], list[float]]
+    # The field of the reply from /detokenize that has the text.
+    detokenized_field: str
 
 
 def _vllm_request_body(adapter: str, prompt: list[int], seed: int, decoding: Decoding) -> dict[str, Any]:
@@ -63,6 +69,17 @@ def _vllm_request_body(adapter: str, prompt: list[int], seed: int, decoding: Dec
 def _parse_vllm_reply(reply: Any) -> tuple[list[int], list[float], str]:
     (choice,) = reply["choices"]
     return choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"]
+
+
+def _vllm_scoring_body(model: str, token_ids: list[int], start: int) -> dict[str, Any]:
+    # It scores the whole prompt, and must sample at least one token after it.
+    return {"model": model, "prompt": token_ids, "prompt_logprobs": 0, "max_tokens": 1, "temperature": 0}
+
+
+def _parse_vllm_scores(reply: Any, token_ids: list[int], start: int) -> list[float]:
+    (choice,) = reply["choices"]
+    entries = zip(choice["prompt_logprobs"][start:], token_ids[start:], strict=True)
+    return [by_token[str(token)]["logprob"] for by_token, token in entries]
 
 
 def _sglang_request_body(adapter: str, prompt: list[int], seed: int, decoding: Decoding) -> dict[str, Any]:
@@ -87,6 +104,19 @@ def _parse_sglang_reply(reply: Any) -> tuple[list[int], list[float], str]:
     return [entry[1] for entry in entries], [entry[0] for entry in entries], info["finish_reason"]["type"]
 
 
+def _sglang_scoring_body(model: str, token_ids: list[int], start: int) -> dict[str, Any]:
+    return {
+        "input_ids": token_ids,
+        "return_logprob": True,
+        "logprob_start_len": start - 1,  # The first token that it lists has no log-probability.
+        "sampling_params": {"max_new_tokens": 0, "temperature": 1.0},
+    }
+
+
+def _parse_sglang_scores(reply: Any, token_ids: list[int], start: int) -> list[float]:
+    return [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
+
+
 SERVER_APIS = {
     "vllm": ServerApi(
         name="vllm",
@@ -101,6 +131,9 @@ SERVER_APIS = {
         logprobs_option="--logprobs-mode processed_logprobs",
         request_body=_vllm_request_body,
         parse_reply=_parse_vllm_reply,
+        scoring_body=_vllm_scoring_body,
+        parse_scores=_parse_vllm_scores,
+        detokenized_field="prompt",
     ),
     "sglang": ServerApi(
         name="sglang",
@@ -116,5 +149,8 @@ SERVER_APIS = {
         logprobs_option=None,
         request_body=_sglang_request_body,
         parse_reply=_parse_sglang_reply,
+        scoring_body=_sglang_scoring_body,
+        parse_scores=_parse_sglang_scores,
+        detokenized_field="text",
     ),
 }

@@ -8,12 +8,14 @@ import sys
 
 from lora_bridge.distributed import launch_rank
 from lora_bridge.recipe.schema import Recipe
+from lora_bridge.tasks.distill.definition import DISTILL
+from lora_bridge.tasks.dpo.definition import DPO
 from lora_bridge.tasks.grpo.definition import GRPO
 from lora_bridge.tasks.protocol import TaskDefinition
 from lora_bridge.tasks.sft.definition import SFT
 from lora_bridge.terminal import show
 
-TASKS: dict[str, TaskDefinition] = {"sft": SFT, "grpo": GRPO}
+TASKS: dict[str, TaskDefinition] = {"sft": SFT, "grpo": GRPO, "dpo": DPO, "distill": DISTILL}
 
 
 def task_of(recipe: Recipe) -> TaskDefinition:

@@ -1,7 +1,9 @@
 """Checks a task's rows against the model's config: its embedding's size and its number of positions."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedConfig
 
 from lora_bridge.console import log
@@ -21,10 +23,12 @@ def check_rows_fit(
     *,
     max_new_tokens: int = 0,
     limit: str = "rollout.max_new_tokens",
+    longest_sequence: Callable[[Any], int] | None = None,
 ) -> None:
     """Refuses a token id that the embedding lacks, and warns of rows longer than the model's context.
 
-    A row's length includes `max_new_tokens` for its completion, which the recipe key `limit` sets.
+    A row's length includes `max_new_tokens` for its completion, which the recipe key `limit` sets. If a row holds
+    several sequences, `longest_sequence` gives the length that counts.
     """
     config = load_config(context.source).get_text_config()
     positions = num_positions(config)
@@ -39,6 +43,8 @@ def check_rows_fit(
                 "resize its embedding and save it again."
             )
         lengths = rows.lengths() + max_new_tokens
+        if positions and longest_sequence:
+            lengths = np.array([longest_sequence(rows[index]) for index in np.flatnonzero(lengths > positions)])
         if positions and (count := int((lengths > positions).sum())):
             verb = f"would, with {limit}={max_new_tokens}, pass" if max_new_tokens else "pass"
             keys = f"{limit} or data.max_length" if max_new_tokens else "data.max_length"

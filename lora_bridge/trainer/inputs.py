@@ -106,7 +106,7 @@ class Inputs:
         row = {key: value if isinstance(value, str) else list(map(dict, value)) for key, value in row.items()}
         # The recipe's own data.columns name the columns of its files, not these.
         example = row_type.parse(row, row_type.find_columns(tuple(row), ColumnsSection()), self._data)
-        rendered = row_type.render(self._template, example)
+        (rendered,) = row_type.render(self._template, example)
         for remark in rendered.remarks:
             text = f"These messages {remark}." if isinstance(remark, str) else f"{remark.kind}: {remark.name!r}"
             warnings.warn(printable(text), stacklevel=4)

@@ -93,7 +93,7 @@ def silent_losses(name):
 
     def outcome(row_type, values):
         ((_, example, unused),) = row_type.read(OneRow(values), SECTION)
-        rendered = row_type.render(template, example)
+        (rendered,) = row_type.render(template, example)
         remarks = [*rendered.remarks, *(Unused("columns", column) for column in unused)]
         texts = [remark if isinstance(remark, str) else " ".join(remark) for remark in remarks]
         return (next(encoder.encode([rendered]))[0], getattr(example, "label", None)), texts

@@ -60,6 +60,13 @@ def generate(model, prompt, limit, seed, settings, raw_logprobs=False):
     return tokens, logprobs, "length"
 
 
+@torch.no_grad()
+def prompt_logprobs(model, prompt):
+    """Nothing predicts the first token."""
+    logprobs = model(input_ids=torch.tensor([prompt])).logits[0].log_softmax(1)
+    return [None, *(float(row[token]) for row, token in zip(logprobs, prompt[1:], strict=False))]
+
+
 class LoopbackServer(ThreadingHTTPServer):
     """`faults[route]` lists what to do to that route's next requests: each a function of the right reply."""
 
@@ -72,6 +79,7 @@ class LoopbackServer(ThreadingHTTPServer):
         self.loaded, self.models, self.faults, self.routes = set(), {}, {}, []
         self.ignores_adapters, self.num_active, self.most_active = False, 0, 0
         self.seconds_per_byte = 0
+        self.tokenizer = None
         self.context_length, self.raw_logprobs = 4096, False
         self.model_lock, self.count_lock = threading.Lock(), threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -98,6 +106,19 @@ class LoopbackServer(ThreadingHTTPServer):
         if route == f"{prefix}/unload_lora_adapter" and body["lora_name"] in self.loaded:
             self.loaded.remove(body["lora_name"])
             return 200, "Success"
+        if route == "/detokenize" and self.tokenizer:
+            skips = self.backend == "sglang" and body.get("skip_special_tokens", True)
+            text = self.tokenizer.decode(body["tokens"], skip_special_tokens=skips)
+            return 200, {"prompt" if self.backend == "vllm" else "text": text}
+        if (route, self.backend) == ("/v1/completions", "vllm") and body.get("prompt_logprobs") is not None:
+            scored = list(zip(prompt_logprobs(self._model(body["model"]), body["prompt"]), body["prompt"], strict=True))
+            entries = [None, *({token: {"logprob": logprob}} for logprob, token in scored[1:])]
+            return 200, {"choices": [{"text": "", "finish_reason": "length", "prompt_logprobs": entries}]}
+        if (route, self.backend) == ("/generate", "sglang") and "logprob_start_len" in body:
+            start, tokens = body["logprob_start_len"], body["input_ids"]
+            logprobs = [None, *prompt_logprobs(self.base, tokens)[start + 1 :]]
+            entries = [[logprob, token, None] for logprob, token in zip(logprobs, tokens[start:], strict=True)]
+            return 200, {"text": "", "meta_info": {"input_token_logprobs": entries}}
         if (route, self.backend) == ("/v1/completions", "vllm") and body["model"] in ("base", *self.loaded):
             model = self._model(body["model"])
             limit = min(body["max_tokens"], self.context_length - len(body["prompt"]))

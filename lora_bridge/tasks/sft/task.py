@@ -14,16 +14,13 @@ from lora_bridge.data.sample import Sample
 from lora_bridge.data.sft import load_sft_data
 from lora_bridge.engines.base import Engine
 from lora_bridge.engines.protocol import Loss, TokenScores
-from lora_bridge.progress import WorkProgress
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.sampling.protocol import Decoding, Request
+from lora_bridge.tasks.held_out import score_in_parts
 from lora_bridge.tasks.model_limits import check_rows_fit
 from lora_bridge.tasks.protocol import StepResult, Task, TaskContext
 from lora_bridge.tasks.stop_tokens import warn_of_untrained_stops
 
-# Held-out rows go to the engine this many micro-batches a rank at a time: enough to fill a pipeline, and few enough
-# for progress to show.
-_EVAL_MICRO_BATCHES = 16
 _ANSWER_TOKENS = 48
 _ROWS_CHECKED_FOR_STOPS = 100
 _SHOWN_PROMPT_CHARACTERS = 300
@@ -69,17 +66,8 @@ class SftTask(Task[Sample, _RowLoss]):
         return StepResult(metrics, sum(map(len, samples)))
 
     def score_held_out(self, rows: Sequence[Sample]) -> list[_RowLoss]:
-        progress = WorkProgress("Held-out loss", len(rows), "rows")
-        rows_at_once = _EVAL_MICRO_BATCHES * self.recipe.train.micro_batch_size * self.engine.world.size
-        losses = []
-        num_processed = 0
-        for start in range(0, len(rows), rows_at_once):
-            samples = rows[start : start + rows_at_once]
-            scored = zip(samples, self.engine.forward(samples), strict=True)
-            losses += [_RowLoss(_total_loss([scores]), sample.num_supervised) for sample, scores in scored]
-            num_processed += sum(map(len, samples))
-            progress.update(start + len(samples), num_processed)
-        return losses
+        scores = score_in_parts(self.engine, rows, "Held-out loss")
+        return [_RowLoss(_total_loss([score]), len(score.logprobs)) for score in scores]
 
     def held_out_metrics(self, scores: Sequence[_RowLoss]) -> dict[str, float]:
         return {"eval_loss": sum(row.total for row in scores) / sum(row.num_tokens for row in scores)}
