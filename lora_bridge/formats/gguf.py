@@ -90,7 +90,7 @@ def gguf_usage(
         shlex.join(chat),
     ]
     if _layout_of(config).ollama_takes_adapters:
-        lines.append("# If your release of Ollama refuses adapters, give it the result of `lora-bridge merge` instead.")
+        lines.append("# If Ollama refuses the adapter or aborts, give it the result of `lora-bridge merge` instead.")
     else:
         lines.append("# Ollama 0.24 cannot run any adapter on this family. Give it the result of `lora-bridge merge`.")
     lines.append(shlex.join(["ollama", "create", "my-model", "--file", modelfile]))
