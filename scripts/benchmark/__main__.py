@@ -22,7 +22,7 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from lora_bridge.adapters.precision import matmul_dtype
-from scripts.benchmark import export, grpo, layer, megatron_layer, memory, rollouts, sampling, sft, step
+from scripts.benchmark import dpo, export, grpo, layer, megatron_layer, memory, rollouts, sampling, sft, step
 from scripts.benchmark.measure import Case, Options, Result, in_own_process
 
 # Relative. In bf16 the contestants round differently, which flips some routes in a whole model.
@@ -54,7 +54,7 @@ def main() -> int:
 
     report: dict = {"version": 1, "machine": machine, "cases": {}}
     failed = False
-    for module in (layer, step, sft, sampling, grpo, rollouts, megatron_layer, export, memory):
+    for module in (layer, step, sft, dpo, sampling, grpo, rollouts, megatron_layer, export, memory):
         for case in module.cases(options):
             if arguments.patterns and not any(re.search(pattern, case.name) for pattern in arguments.patterns):
                 continue

@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import Popen
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -19,14 +20,17 @@ from transformers import AutoModelForCausalLM
 from lora_bridge import LoraSpec, inject
 from lora_bridge.cli import main
 from lora_bridge.data.sample import Sample
+from lora_bridge.distributed import ALONE
 from lora_bridge.errors import UserError
 from lora_bridge.formats.export import export_adapter
+from lora_bridge.rehearsal.miniature import byte_tokenizer
 from lora_bridge.rollouts.connection import Connection
 from lora_bridge.rollouts.replica import Replica
 from lora_bridge.rollouts.server_apis import SERVER_APIS
 from lora_bridge.run_dir.metrics import read_metrics
 from lora_bridge.sampling.protocol import Decoding
 from lora_bridge.tasks import servers
+from lora_bridge.tasks.distill.teachers import open_teacher
 from lora_bridge.trainer.building import build_task
 from lora_bridge.trainer.run import run_recipe
 from tests.external.live.process import CONTEXT_LENGTH, live_server, printed_command, save_servable_model, unused_url
@@ -141,6 +145,18 @@ def test_episodes_with_tools_under_the_real_template_one_step_ahead(served, tmp_
     assert max(logprob_gaps(tmp_path / "run")) < TOLERANCE
     assert sum(step["tool_calls"] for step in steps) > 0
     assert all(step["turns"] > 1 for step in steps)
+
+
+def test_a_served_teacher_scores_as_the_same_model_does_here(served, tmp_path, capsys):
+    """The two samples share a prompt, whose scores a prefix cache must not spoil."""
+    recipe = tiny_recipe(served.model, tmp_path, distill={"teacher": served.url, "teacher_backend": served.backend})
+    teacher = open_teacher(recipe, SimpleNamespace(tokenizer=byte_tokenizer(), world=ALONE))
+    teacher.connect(longest=40)
+    assert "cannot be checked" not in capsys.readouterr().out
+    samples = [Sample(np.r_[3:38, answer], np.arange(35 + len(answer)) >= 35) for answer in ([9, 258, 1], [7])]
+    model = AutoModelForCausalLM.from_pretrained(served.model)
+    for sample, scores in zip(samples, teacher.score(samples), strict=True):
+        torch.testing.assert_close(scores, plain_logprobs(model, sample), atol=TOLERANCE, rtol=0)
 
 
 def test_the_server_runs_the_trainers_policy_until_it_is_stopped(served, tmp_path, monkeypatch, capsys):

@@ -122,9 +122,9 @@ def test_a_teacher_with_another_tokenizer_is_refused_before_any_weights_load(new
 def test_an_unfit_server_is_refused_before_any_weights_load(route, reply, message, new_run, serve):
     server = serve("vllm")
     server.faults[route] = [lambda _: (200, reply)]
-    with closing(build_task(new_run("run", *DISTILL, *as_teacher(server)).recipe())) as task:
-        with pytest.raises(UserError, match=message):
-            task.connect()
+    recipe = new_run("run", *DISTILL, *as_teacher(server)).recipe()
+    with closing(build_task(recipe)) as task, pytest.raises(UserError, match=message):
+        task.connect()
 
 
 @pytest.mark.parametrize(
