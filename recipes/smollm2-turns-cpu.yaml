@@ -11,7 +11,6 @@ lora:
 data:
   path: generated:boxes
   eval_split: test
-  system_prompt: Be brief.
   max_length: 128
 train:
   steps: 12

@@ -15,6 +15,7 @@ from lora_bridge.errors import UserError, did_you_mean
 
 _COMMANDS = {
     "preview": "show a recipe's rows as the model will see them",
+    "plan": "say whether a recipe fits some GPUs, and what to change if not",
     "train": "train an adapter from a recipe",
     "recipes": "list the recipes that come with the package",
     "eval": "measure an adapter, and its base, on a recipe's held-out data",

@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from lora_bridge.data.check import check_data
-    from lora_bridge.tasks import check_task_settings, task_of
+    from lora_bridge.recipe.workload import Workload
+from lora_bridge.tasks import check_task_settings, task_of
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     with redirect_stdout(sys.stderr):
@@ -40,7 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         from lora_bridge.trainer.evaluation import evaluate_adapter
         from lora_bridge.trainer.loop import describe_held_out
 
-        engine_name = choose_engine(recipe, rehearse=False, rollout_backend=task_of(recipe).rollout_backend(recipe))
+        no_training = Workload(rollout_backend=task_of(recipe).rollout_backend(recipe))
+        engine_name = choose_engine(recipe, rehearse=False, workload_of=lambda recipe: no_training)
         with join_processes(engine_name):
             results = evaluate_adapter(recipe, engine_name, adapter, with_base=arguments.base)
     folder = None if adapter is None else str(adapter.folder)

@@ -40,7 +40,7 @@ def _orders() -> _Rows:
 def _boxes() -> _Rows:
     things = ("hat", "pen", "cup", "bag", "book", "key", "ball", "coin", "shoe", "ring", "map", "lamp", "doll", "rope")
     for box in range(1, 201):
-        question = f"Box {box} is shut. Which box shall I open?"
+        question = f'Say "Open box {box}." and nothing else.'
         yield {"question": question, "box": box, "answer": things[_stable_hash(box) % len(things)]}
 
 

@@ -11,15 +11,16 @@ class Boxes:
         self.box = str(fields["box"])
         self.thing = fields["answer"]
         self.is_open = False
-        self.is_right = False
+        self.score = 0.0
 
     def step(self, response: str) -> str | None:
         if self.is_open:
-            self.is_right = re.findall(r"\w+", response.lower())[-1:] == [self.thing]
+            # Getting this far earns a little, so that the model learns to end its first turn.
+            self.score = 1.0 if re.findall(r"\w+", response.lower())[-1:] == [self.thing] else 0.2
         elif re.findall(r"\d+", response) == [self.box]:
             self.is_open = True
-            return f"It holds a {self.thing}. What is in the box?"
+            return f"You see a {self.thing}. What is in the box? One word."
         return None
 
     def reward(self) -> float:
-        return 1.0 if self.is_right else 0.2 * self.is_open
+        return self.score

@@ -3,76 +3,17 @@
 import math
 import shlex
 import sys
-from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch
-from transformers import PretrainedConfig
 
+from lora_bridge.console import log
 from lora_bridge.distributed import local_launch_size
-from lora_bridge.engines.huggingface.loading import build_skeleton, load_config, loaded_bytes, parameter_counts
 from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.errors import UserError
-from lora_bridge.models.adapted import find_sites
-from lora_bridge.planning.known_models import known_config
-from lora_bridge.planning.settings import model_source
+from lora_bridge.planning.estimate import gigabytes
+from lora_bridge.planning.plan import Plan
 from lora_bridge.recipe.schema import Recipe
-from lora_bridge.spec import plan_adapters
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """The bytes that one process holds throughout a run. Activations, and a sampler's cache, come on top."""
-
-    weights: float
-    adapter_state: float
-
-    def __str__(self) -> str:
-        return f"{self.weights / 1e9:.1f} GB for weights and {self.adapter_state / 1e9:.1f} GB for adapter state"
-
-
-def model_config(recipe: Recipe) -> PretrainedConfig:
-    """Returns enough of the model's config to estimate its memory. The shipped recipes' models need no network."""
-    known = None if recipe.model.revision or Path(recipe.model.path).exists() else known_config(recipe.model.path)
-    return known or load_config(model_source(recipe.model))
-
-
-def footprint(
-    recipe: Recipe,
-    config: PretrainedConfig,
-    megatron: MegatronSettings | None,
-    world_size: int,
-    rollout_backend: str | None = None,
-) -> Footprint:
-    """Estimates what one process holds, supposing that the layers divide evenly.
-
-    `megatron` is None on the transformers engine. `rollout_backend` is where the task's steps sample, if they do.
-    """
-    layout = megatron or MegatronSettings(distributed_optimizer=False)
-    source = model_source(recipe.model)
-    skeleton = build_skeleton(config, source)
-    dense_parts = layout.tp * layout.pp
-    expert_parts = layout.etp * layout.ep * layout.pp
-    weights = 0.0
-    if megatron is not None:
-        dense, experts = parameter_counts(skeleton)
-        weights += (dense / dense_parts + experts / expert_parts) * source.dtype.itemsize
-    if megatron is None or rollout_backend == "local":  # The Megatron engine samples from a transformers copy.
-        weights += loaded_bytes(skeleton, source)
-
-    projections = find_sites(skeleton).projections
-    plans = {} if recipe.lora.init_from else plan_adapters(recipe.lora_spec(), projections)
-    adapter_state = 0.0
-    for projection in projections:
-        if plan := plans.get(projection.name):
-            # One of a layer's two factors is replicated over TP, so TP is counted as saving nothing.
-            parts = layout.pp * (layout.ep if projection.num_experts and recipe.lora.experts != "shared" else 1)
-            replicas = world_size // (expert_parts if projection.num_experts else dense_parts)
-            # fp32 values and gradients, and two moments that the distributed optimizer spreads over the replicas.
-            moment_bytes = 8 / (max(replicas, 1) if layout.distributed_optimizer else 1)
-            adapter_state += plan.num_parameters(projection) / parts * (8 + moment_bytes)
-    return Footprint(weights, adapter_state)
 
 
 def require_gpu(recipe: Recipe, layout: MegatronSettings) -> None:
@@ -81,9 +22,14 @@ def require_gpu(recipe: Recipe, layout: MegatronSettings) -> None:
         raise UserError(f"This recipe needs a GPU (train.require_gpu), and there is none. {_rehearsal_advice(layout)}")
 
 
-def check_capacity(needed: Footprint, layout: MegatronSettings) -> None:
-    """Refuses a run whose weights and adapter state alone are more than a GPU, or a process's share of RAM, holds."""
+def check_capacity(plan: Plan, layout: MegatronSettings) -> None:
+    """Refuses a run whose weights and adapter state alone are more than a GPU, or a process's share of RAM, holds.
+
+    If only the whole estimate is, it warns: the rows may be shorter than the recipe allows.
+    """
+    needed = plan.memory
     local_processes = local_launch_size()
+    host = psutil.virtual_memory().total / local_processes
     if torch.cuda.is_available():
         if local_processes > (count := torch.cuda.device_count()):
             raise UserError(f"{local_processes} processes were started for {count} GPUs. Start one for each GPU.")
@@ -93,13 +39,14 @@ def check_capacity(needed: Footprint, layout: MegatronSettings) -> None:
         return
     else:
         place = "process"
-        available = psutil.virtual_memory().total / local_processes
-    if needed.weights + needed.adapter_state > available:
-        advice = _rehearsal_advice(layout)
-        raise UserError(
-            f"This run needs {needed} per {place}, and this machine has {available / 1e9:.1f} GB. Spread it over "
-            f"more GPUs with parallel.ep, tp or pp, or lower lora.rank. {advice}"
-        )
+        available = host
+    shortage = f"Each {place} needs up to {needed}. This machine has {gigabytes(available)}."
+    if needed.weights + needed.adapter > available:
+        raise UserError(f"{shortage} {plan.advice(available)}\n{_rehearsal_advice(layout)}")
+    if needed.total > available:
+        log(f"warning: The longest rows that the recipe allows may not fit. {shortage} {plan.advice(available)}")
+    if place == "GPU" and needed.host > host:
+        log(f"warning: Each rank needs up to {gigabytes(needed.host)} of host memory, and has {gigabytes(host)}.")
 
 
 def _rehearsal_advice(layout: MegatronSettings) -> str:

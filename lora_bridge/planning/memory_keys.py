@@ -5,8 +5,6 @@ from transformers import PretrainedConfig
 from lora_bridge.console import log
 from lora_bridge.engines.huggingface.loading import build_skeleton
 from lora_bridge.engines.huggingface.quantization import planned_stacks
-from lora_bridge.engines.processes import EngineName
-from lora_bridge.errors import UserError
 from lora_bridge.models.huggingface.stacks import chunk_experts
 from lora_bridge.planning.settings import model_source
 from lora_bridge.recipe.schema import Recipe
@@ -22,16 +20,10 @@ def memory_keys(recipe: Recipe) -> list[str]:
     return [key for key, value in values.items() if value]
 
 
-def check_memory_keys(recipe: Recipe, config: PretrainedConfig, engine: EngineName, rollouts: str | None) -> None:
-    """Refuses a key that this engine or this model cannot honour. `rollouts` is where the task samples, if it does."""
-    keys = memory_keys(recipe)
-    if not keys:
+def check_memory_keys(recipe: Recipe, config: PretrainedConfig, rollouts: str | None) -> None:
+    """Refuses a key that this model cannot honour. `rollouts` is where the task samples, if it does."""
+    if not memory_keys(recipe):
         return
-    if engine == "megatron":
-        raise UserError(
-            f"The Megatron engine has no {' or '.join(keys)}. Use engine=transformers with no parallel sizes, or leave "
-            "that out and spread the model with parallel.ep, and long samples with parallel.cp."
-        )
     # Trying them on a model without weights meets every refusal that the real model would.
     source = model_source(recipe.model)
     skeleton = build_skeleton(config, source)
@@ -40,6 +32,6 @@ def check_memory_keys(recipe: Recipe, config: PretrainedConfig, engine: EngineNa
         chunk_experts(skeleton, recipe.train.expert_chunk_tokens)
     if source.quantize and rollouts not in (None, "local"):
         log(
-            f"Warning: the trainer's experts are rounded to {source.quantize}, and the {rollouts} server's are not. "
+            f"warning: The trainer's experts are rounded to {source.quantize}, and the {rollouts} server's are not. "
             "That shows as logprob_gap. With rollout.backend=local, the same weights train and sample."
         )

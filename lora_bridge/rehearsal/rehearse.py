@@ -20,8 +20,8 @@ from lora_bridge.distributed import launch_size
 from lora_bridge.engines.base import Engine
 from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.engines.processes import EngineName, join_processes
-from lora_bridge.planning.capacity import footprint, model_config
 from lora_bridge.planning.engine_choice import choose_engine
+from lora_bridge.planning.plan import Plan
 from lora_bridge.planning.settings import megatron_settings, model_source
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.rehearsal.miniature import miniature_config, write_miniature
@@ -34,6 +34,7 @@ from lora_bridge.trainer.building import build_engine, build_task
 
 _STEPS = 3
 _TOLERANCE = 1e-4
+_USUAL_GPU_BYTES = 80e9
 # In bytes, which are the miniature's tokens. Attention on the CPU runtime and in the oracle holds a whole score matrix.
 _MAX_LENGTH = 2048
 
@@ -45,11 +46,10 @@ def rehearse_recipe(recipe: Recipe) -> int:
     task = task_of(recipe)
     if _has_local_data(recipe):
         check_data(recipe.data, task.row_type(recipe))
-    name = choose_engine(recipe, rehearse=True, rollout_backend=task.rollout_backend(recipe))
-    config = model_config(recipe)
+    name = choose_engine(recipe, rehearse=True, workload_of=task.workload)
+    plan = Plan(recipe, task.workload, launch_size())
+    config = plan.config
     layout = megatron_settings(recipe)
-    megatron = layout if name == "megatron" else None
-    needed = footprint(recipe, config, megatron, launch_size(), task.rollout_backend(recipe))
     small = miniature_config(
         config, layers=_num_layers(recipe, config, layout), tp=layout.tp, cp=layout.cp, ep=layout.ep, etp=layout.etp
     )
@@ -59,7 +59,9 @@ def rehearse_recipe(recipe: Recipe) -> int:
         write_miniature(small, Path(folder, "model"), trust_remote_code=recipe.model.trust_remote_code)
         with join_processes(name):
             faults = _train(_miniature_recipe(recipe, Path(folder)), name)
-            log(f"At full size, each GPU needs {needed}, and room for activations.")
+            log(f"At full size, each GPU needs {plan.memory}.")
+            if plan.memory.total > _USUAL_GPU_BYTES:
+                log(f"warning: That does not fit an 80 GB GPU. {plan.advice(_USUAL_GPU_BYTES)}")
             if faults:
                 log(f"Rehearsal FAILED: {'; '.join(faults)}.")
             else:

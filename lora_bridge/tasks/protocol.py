@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lora_bridge.engines.base import Engine
     from lora_bridge.engines.protocol import ModelSource
     from lora_bridge.recipe.schema import Recipe
+    from lora_bridge.recipe.workload import Workload
 
 # Changes to a recipe: for each section, the keys to set.
 Overrides = dict[str, dict[str, Any]]
@@ -35,6 +36,8 @@ class TaskDefinition:
     build: Callable[[Recipe, TaskContext], Task[Any, Any]]
     # Returns the kind of row that it trains on.
     row_type: Callable[[Recipe], RowType[Any, Any]]
+    # Returns the size of its largest step, and where it samples, for the memory estimate.
+    workload: Callable[[Recipe], Workload]
     # Returns what a rehearsal must change for this task, given a recipe that is already for the miniature model.
     miniature: Callable[[Recipe], Overrides]
     # The recipe sections that it reads, besides those that every task does.
@@ -49,8 +52,8 @@ class TaskDefinition:
     best_metric_keys: tuple[str, ...] = ()
 
     def rollout_backend(self, recipe: Recipe) -> str | None:
-        """Returns where the task's steps sample, or None if they do not. Memory planning depends on it."""
-        return recipe.rollout.backend if "rollout" in self.sections else None
+        """Returns where the task's steps sample, or None if they do not."""
+        return self.workload(recipe).rollout_backend
 
 
 @dataclass(frozen=True)

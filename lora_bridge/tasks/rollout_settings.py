@@ -1,9 +1,10 @@
-"""What the tasks that sample have in common before torch is imported: the checks of `rollout`, and its rehearsal."""
+"""What the tasks that sample have in common before torch is imported: the checks, size and rehearsal of a rollout."""
 
 from typing import Any
 
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import Recipe
+from lora_bridge.recipe.workload import Workload
 
 
 def check_rollout_settings(recipe: Recipe) -> None:
@@ -23,6 +24,17 @@ def check_rollout_settings(recipe: Recipe) -> None:
         )
     if rollout.max_turns == 1 and rollout.max_episode_tokens is not None:
         raise UserError("rollout.max_episode_tokens is for several turns. For one, set rollout.max_new_tokens.")
+
+
+def rollout_workload(recipe: Recipe, group_size: int, *, has_reference: bool = False) -> Workload:
+    """Returns the largest step of a task that trains on `group_size` sampled answers to each prompt."""
+    return Workload(
+        prompt_tokens=recipe.data.max_length,
+        answer_tokens=recipe.rollout.most_tokens,
+        group_size=group_size,
+        rollout_backend=recipe.rollout.backend,
+        num_frozen_adapters=has_reference + recipe.rollout.max_staleness,
+    )
 
 
 def miniature_rollout(recipe: Recipe) -> dict[str, Any]:

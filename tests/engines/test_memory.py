@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from lora_bridge import LoraSpec
-from lora_bridge.planning.capacity import footprint, model_config
+from lora_bridge.planning.plan import Plan
 from lora_bridge.recipe import load_recipe
+from lora_bridge.tasks import task_of
 from tests.engines.tiny_engines import gradients, joined, tiny_engine
 from tests.tiny_models import ragged_samples, relative_error, sft_loss, worst_error
 
@@ -57,12 +58,15 @@ def test_qwen3_30b_in_nf4_trains_2048_tokens_within_23_gb():
     recipe = load_recipe("qwen3-30b-a3b-sft-24gb", [])
     memory = counted(recipe, 2048)
     assert memory.peak < 23e9
-    estimate = footprint(recipe, model_config(recipe), None, 1)
-    assert (estimate.weights, estimate.adapter_state) == pytest.approx((memory.weights, memory.adapter_state), rel=1e-3)
+    estimate = Plan(recipe, task_of(recipe).workload, 1).memory
+    assert (estimate.weights, estimate.adapter) == pytest.approx((memory.weights, memory.adapter_state), rel=1e-3)
+    assert estimate.total == pytest.approx(memory.peak, rel=0.03)
 
 
 @pytest.mark.slow
 def test_gpt_oss_20b_trains_131072_tokens_within_40_gb():
-    memory = counted(load_recipe("gpt-oss-20b-sft", LONG_SAMPLES), 131_072)
+    recipe = load_recipe("gpt-oss-20b-sft", [*LONG_SAMPLES, "data.max_length=131072"])
+    memory = counted(recipe, 131_072)
+    assert Plan(recipe, task_of(recipe).workload, 1).memory.total == pytest.approx(memory.peak, rel=0.15)
     assert 13e9 < memory.weights < memory.peak < 40e9
     assert memory.host == 24 * 131_072 * 2880 * 2  # each layer's input, in bf16

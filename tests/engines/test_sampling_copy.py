@@ -9,9 +9,10 @@ from lora_bridge.engines.huggingface.loading import load_skeleton, loaded_bytes
 from lora_bridge.engines.megatron import sampling
 from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.engines.protocol import EngineSettings, ModelSource
-from lora_bridge.planning.capacity import footprint
+from lora_bridge.planning.estimate import Estimator
 from lora_bridge.planning.known_models import known_config
 from lora_bridge.recipe import load_recipe
+from lora_bridge.recipe.workload import Workload
 from lora_bridge.rehearsal.miniature import byte_tokenizer
 from tests.models.test_mxfp4 import write_checkpoint
 from tests.support.ranks import HAS_BRIDGE, MEGATRON, Ranks
@@ -31,7 +32,10 @@ def test_the_engine_and_planning_agree_on_the_size_of_gpt_oss_20b(keep_packed, g
     assert f"{gigabytes} GB, where 10 GB are free" in copy.unsupported_reason()
 
     recipe = load_recipe("gpt-oss-20b", [f"model.keep_packed={keep_packed}"])
-    local, served = (footprint(recipe, config, MegatronSettings(ep=2), 2, at).weights for at in ("local", "vllm"))
+    local, served = (
+        Estimator(recipe, config).estimate(recipe, Workload(rollout_backend=at), MegatronSettings(ep=2), 2).weights
+        for at in ("local", "vllm")
+    )
     assert round((local - served) / 1e9) == gigabytes
 
 

@@ -16,7 +16,9 @@ from lora_bridge.cli import main
 from lora_bridge.engines.megatron.settings import MegatronSettings, ModelShape, check_layout
 from lora_bridge.planning import capacity, engine_choice, installation
 from lora_bridge.planning.known_models import known_config
+from lora_bridge.planning.plan import Plan
 from lora_bridge.recipe import load_recipe
+from lora_bridge.recipe.workload import Workload
 from tests.tiny_models import tiny_config
 
 GPT_OSS, QWEN_MOE, DENSE = (
@@ -173,6 +175,6 @@ def test_a_model_too_large_for_the_memory_is_refused(machine, monkeypatch):
 def test_packed_experts_count_as_packed():
     def gigabytes(*overrides):
         recipe = load_recipe("gpt-oss-20b-sft", overrides)
-        return round(capacity.footprint(recipe, capacity.model_config(recipe), None, 1).weights / 1e9)
+        return round(Plan(recipe, lambda recipe: Workload(), 1).memory.weights / 1e9)
 
     assert (gigabytes(), gigabytes("model.keep_packed=false")) == (14, 42)

@@ -5,6 +5,7 @@ import pytest
 from lora_bridge import UserError
 from lora_bridge.planning.engine_choice import choose_engine
 from lora_bridge.recipe.loading import load_recipe
+from lora_bridge.recipe.workload import Workload
 from tests.tiny_models import tiny_config
 
 
@@ -14,7 +15,7 @@ def plan(tmp_path):
 
     def plan(backend, *overrides):
         recipe = load_recipe("qwen3.5-35b-a3b-sft", [f"model.path={tmp_path}", "engine=transformers", *overrides])
-        choose_engine(recipe, rehearse=True, rollout_backend=backend)
+        choose_engine(recipe, rehearse=True, workload_of=lambda recipe: Workload(rollout_backend=backend))
 
     return plan
 

@@ -99,7 +99,7 @@ def check_layout(settings: MegatronSettings, model: ModelShape, world_size: int,
     """Refuses a layout that cannot work, naming the nearest one that can. `old_core` is megatron-core 0.16."""
     if settings.overlap_param_gather and not (settings.distributed_optimizer and settings.overlap_grad_reduce):
         raise UserError("megatron.overlap_param_gather needs megatron.distributed_optimizer and overlap_grad_reduce.")
-    faults = _faults(settings, model, world_size, old_core)
+    faults = layout_faults(settings, model, world_size, old_core)
     if not faults:
         return
     divisors = [size for size in range(1, world_size + 1) if world_size % size == 0]
@@ -110,11 +110,11 @@ def check_layout(settings: MegatronSettings, model: ModelShape, world_size: int,
         for cp, ep, etp, vpp in product({settings.cp, 1}, divisors, {settings.etp, tp, 1}, {settings.vpp, 1})
         for sequence_parallel in {settings.sequence_parallel, True}
     )
-    working = (candidate for candidate in candidates if not _faults(candidate, model, world_size, old_core))
+    working = (candidate for candidate in candidates if not layout_faults(candidate, model, world_size, old_core))
     changes = min((_changes(settings, candidate) for candidate in working), key=lambda found: found[0])[1]
     advice = f"With {world_size} process{'es' * (world_size > 1)}, this would work: {changes}."
     needed = next(n for n in range(1, 2**20) if not _process_faults(settings, n))
-    if not _faults(settings, model, needed, old_core):
+    if not layout_faults(settings, model, needed, old_core):
         advice += f" Or keep the layout, and start {needed} processes (torchrun --nproc-per-node {needed})."
     raise UserError(f"The layout {settings.describe()} cannot work: {'; '.join(faults)}. {advice}")
 
@@ -135,7 +135,7 @@ def _process_faults(s: MegatronSettings, world_size: int) -> list[str]:
     ]
 
 
-def _faults(s: MegatronSettings, model: ModelShape, world_size: int, old_core: bool) -> list[str]:
+def layout_faults(s: MegatronSettings, model: ModelShape, world_size: int, old_core: bool) -> list[str]:
     """Returns a phrase for each rule that the parallel layout breaks."""
     rules = [
         (model.heads % s.tp, f"tp does not divide the {model.heads} attention heads"),

@@ -9,7 +9,7 @@ from lora_bridge.rewards.reward import checked_weights
 from lora_bridge.rollouts.tools import Toolbox
 from lora_bridge.tasks.grpo.stalls import stall_reason
 from lora_bridge.tasks.protocol import Overrides, Task, TaskContext, TaskDefinition
-from lora_bridge.tasks.rollout_settings import check_rollout_settings, miniature_rollout
+from lora_bridge.tasks.rollout_settings import check_rollout_settings, miniature_rollout, rollout_workload
 from lora_bridge.workers.user_code import names_member, names_module
 
 
@@ -93,6 +93,7 @@ def _miniature(recipe: Recipe) -> Overrides:
 GRPO = TaskDefinition(
     build=_build,
     row_type=_row_type,
+    workload=lambda recipe: rollout_workload(recipe, recipe.grpo.group_size, has_reference=bool(recipe.lora.init_from)),
     miniature=_miniature,
     sections=("grpo", "rollout"),
     check=_check,

@@ -4,6 +4,7 @@ import sys
 
 from lora_bridge.data.sft import SFT_ROWS
 from lora_bridge.recipe.schema import Recipe
+from lora_bridge.recipe.workload import Workload
 from lora_bridge.tasks.protocol import Overrides, Task, TaskContext, TaskDefinition
 
 
@@ -18,4 +19,9 @@ def _miniature(recipe: Recipe) -> Overrides:
     return {"data": {"max_length": sys.maxsize}}
 
 
-SFT = TaskDefinition(build=_build, row_type=lambda recipe: SFT_ROWS, miniature=_miniature)
+SFT = TaskDefinition(
+    build=_build,
+    row_type=lambda recipe: SFT_ROWS,
+    workload=lambda recipe: Workload(answer_tokens=recipe.data.max_length),
+    miniature=_miniature,
+)
