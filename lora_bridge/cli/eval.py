@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from lora_bridge.data.check import check_data
     from lora_bridge.recipe.workload import Workload
-from lora_bridge.tasks import check_task_settings, task_of
+    from lora_bridge.tasks import check_task_settings, task_of
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
     with redirect_stdout(sys.stderr):

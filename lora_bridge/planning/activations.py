@@ -15,6 +15,11 @@ from lora_bridge.recipe.schema import TrainSection
 
 # A recurrent layer's scan keeps about this many values for each that its input projections give.
 _RECURRENT_FACTOR = 12
+# In Megatron's experts: the results that SwiGLU and the gate keep, or gpt-oss's activation with its bias and clamps,
+# and the copies of a layer's rows that exist while they are sent to their experts and back.
+_SWIGLU_STEPS = 3
+_CLAMPED_STEPS = 6.5
+_DISPATCH_COPIES = 6
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Pass:
     hidden_size: int
     vocabulary_size: int
     has_qk_norm: bool
+    clamps_experts: bool
     value_bytes: int
     num_tokens: int
     num_supervised: int
@@ -53,11 +59,16 @@ def transformers_activations(step: Pass, train: TrainSection) -> float:
         passing.append(temporary)
     per_token = step.num_tokens * step.value_bytes
     loss = _loss_bytes(step, step.num_supervised, step.vocabulary_size)
+
+    def with_unpacking(num_bytes: float) -> float:
+        # Backward peaks at the down projection, whose weights are half the size of gate and up's.
+        return max(num_bytes + step.unpacked_bytes / 2, step.unpacked_bytes)
+
     if not train.recompute:
-        return sum(kept) * per_token + max(loss, passing[-1] * per_token + step.unpacked_bytes)
+        return sum(kept) * per_token + max(loss, with_unpacking(passing[-1] * per_token))
     inputs = (0 if train.offload_activations else len(kept)) * hidden * per_token
     widest = max(values + temporary for values, temporary in zip(kept, passing, strict=True))
-    return inputs + max(loss + hidden * per_token, widest * per_token + step.unpacked_bytes)
+    return inputs + max(loss + hidden * per_token, with_unpacking(widest * per_token))
 
 
 def offloaded_bytes(step: Pass, train: TrainSection) -> float:
@@ -66,23 +77,27 @@ def offloaded_bytes(step: Pass, train: TrainSection) -> float:
 
 
 def megatron_activations(step: Pass, train: TrainSection, layout: MegatronSettings) -> float:
-    """Returns the peak bytes of a pass on the fullest rank of the Megatron engine, if the experts get equal loads."""
+    """Returns the peak bytes of a pass on the fullest rank of the Megatron engine, if the experts get equal loads.
+
+    It counts SwiGLU and the experts' permutation as unfused. Where a GPU fuses them, the pass needs less.
+    """
     hidden = step.hidden_size
     sequence_parts = layout.tp if layout.uses_sequence_parallel else 1
     kept, recomputed, passing = [], [], []
     for layer in step.layers:
-        attention = _around_the_blocks(step, layer) / sequence_parts + _mixer(step, layer) / layout.tp
+        attention = _around_the_blocks(step, layer) / sequence_parts + (_mixer(step, layer) + layer.mixer_output) / layout.tp
         mlps = 0.0
         temporary = 2.0 * hidden
         if mlp := layer.dense:
-            mlps += (mlp.before_activation + mlp.after_activation * mlp.adapts_output) / layout.tp
+            mlps += (mlp.before_activation + mlp.after_activation * (2 + mlp.adapts_output)) / layout.tp
             temporary = max(temporary, (mlp.before_activation + mlp.after_activation) / layout.tp)
         if mlp := layer.experts:
             # ETP gathers the tokens of its ranks, and splits each expert's width.
             inputs = mlp.top_k * mlp.input * layout.etp / sequence_parts
-            inner = (_expert_rows(mlp) - mlp.top_k * mlp.input * mlp.adapts_input) / sequence_parts
+            steps = (_CLAMPED_STEPS if step.clamps_experts else _SWIGLU_STEPS) + mlp.adapts_output
+            inner = mlp.top_k * (mlp.before_activation + steps * mlp.after_activation) / sequence_parts
             mlps += inputs * mlp.adapts_input + inner
-            temporary = max(temporary, 2 * inputs, inner)
+            temporary = max(temporary, _DISPATCH_COPIES * inputs)
         whole = attention + mlps
         kept.append({False: whole, "selective": attention, True: hidden / sequence_parts}[train.recompute])
         recomputed.append(whole - kept[-1])
@@ -115,6 +130,6 @@ def _expert_rows(mlp: Mlp) -> float:
 
 
 def _loss_bytes(step: Pass, num_supervised: float, vocabulary_size: float) -> float:
-    """Counts one chunk of fp32 logits with its two temporaries, and each supervised token's hidden state and gradient."""
+    """Counts one chunk of logits, also in fp32, and each supervised token's hidden state and its gradient."""
     rows = min(num_supervised, math.ceil(CHUNK_ELEMENTS / vocabulary_size))
     return rows * vocabulary_size * (4 + step.value_bytes) + 2 * num_supervised * step.hidden_size * step.value_bytes

@@ -12,6 +12,7 @@ from lora_bridge.engines.huggingface.loading import build_skeleton, loaded_bytes
 from lora_bridge.engines.huggingface.quantization import planned_stacks
 from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.errors import UserError
+from lora_bridge.families import family_of
 from lora_bridge.formats.reading import read_adapter
 from lora_bridge.models.adapted import find_sites
 from lora_bridge.planning.activations import Pass, megatron_activations, offloaded_bytes, transformers_activations
@@ -98,6 +99,7 @@ class Estimator:
             getattr(text, "hidden_size", 0),
             getattr(text, "vocab_size", 1),
             self._has_qk_norm,
+            family_of(self.config).has_expert_bias,
             source.dtype.itemsize,
             *_micro_batch(recipe, workload, megatron, world_size),
             unpacked_bytes=max((math.prod(stack.shape) * source.dtype.itemsize for stack in stacks), default=0),
@@ -170,7 +172,7 @@ def _adapter_bytes(
 def _micro_batch(
     recipe: Recipe, workload: Workload, megatron: MegatronSettings | None, world_size: int
 ) -> tuple[int, int, int]:
-    """Returns the tokens of the largest micro-batch, those that are supervised, and a rank's number of micro-batches."""
+    """Returns the tokens of the largest micro-batch, how many are supervised, and a rank's number of micro-batches."""
     replicas = max(1, world_size // (megatron.tp * megatron.pp * megatron.cp)) if megatron else world_size
     group = workload.group_size
     of_this_rank = math.ceil(recipe.train.batch_size * group / replicas)

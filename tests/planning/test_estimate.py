@@ -88,13 +88,13 @@ MODELS = {
 }
 # family, parallel sizes, length, micro-batch size, recompute
 MEGATRON_STEPS = [
-    ("qwen3_moe", "ep: 2", 32, 32, False),
-    ("qwen3_moe", "ep: 2", 16, 64, True),
-    ("qwen3_moe", "tp: 2, ep: 2", 24, 32, "selective"),
-    ("qwen3_moe", "pp: 2", 16, 32, False),
-    ("qwen3", "tp: 2", 32, 16, False),
-    ("qwen3", "cp: 2", 32, 32, True),
-    ("gpt_oss", "ep: 2", 32, 16, False),
+    ("qwen3_moe", "ep: 2", 16, 32, False),
+    ("qwen3_moe", "ep: 2", 8, 64, True),
+    ("qwen3_moe", "tp: 2, ep: 2", 12, 32, "selective"),
+    ("qwen3_moe", "pp: 2", 12, 16, False),
+    ("qwen3", "tp: 2", 32, 8, False),
+    ("qwen3", "cp: 2", 32, 16, True),
+    ("gpt_oss", "ep: 2", 8, 32, False),
 ]
 
 
@@ -104,8 +104,8 @@ def test_the_megatron_engine(tmp_path):
     for family, changes in MODELS.items():
         tiny_model(family, **WIDTHS, **changes).save_pretrained(tmp_path / family)
     ratios = Ranks(2, prepare=MEGATRON).run(megatron_ratios, tmp_path)[0]
-    print(*zip(MEGATRON_STEPS, ratios, strict=True), sep="\n")
-    assert [total for total, _ in ratios] == pytest.approx([1] * len(ratios), rel=TOLERANCE)
+    print("total and activations:", ratios)
+    assert np.array(ratios) == pytest.approx(1, rel=TOLERANCE)
 
 
 def megatron_ratios(folder):
