@@ -85,7 +85,9 @@ def megatron_activations(step: Pass, train: TrainSection, layout: MegatronSettin
     sequence_parts = layout.tp if layout.uses_sequence_parallel else 1
     kept, recomputed, passing = [], [], []
     for layer in step.layers:
-        attention = _around_the_blocks(step, layer) / sequence_parts + (_mixer(step, layer) + layer.mixer_output) / layout.tp
+        attention = (
+            _around_the_blocks(step, layer) / sequence_parts + (_mixer(step, layer) + layer.mixer_output) / layout.tp
+        )
         mlps = 0.0
         temporary = 2.0 * hidden
         if mlp := layer.dense:

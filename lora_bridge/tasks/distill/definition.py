@@ -1,10 +1,13 @@
 """Distillation's entry in the registry of tasks, with its checks for settings that contradict each other. No torch."""
 
+from dataclasses import replace
+
 from lora_bridge.data.bare_prompts import BARE_PROMPT_ROWS
 from lora_bridge.errors import UserError
 from lora_bridge.recipe.schema import Recipe
+from lora_bridge.recipe.workload import Workload
 from lora_bridge.tasks.protocol import Overrides, Task, TaskContext, TaskDefinition
-from lora_bridge.tasks.rollout_settings import check_rollout_settings, miniature_rollout
+from lora_bridge.tasks.rollout_settings import check_rollout_settings, miniature_rollout, rollout_workload
 
 
 def _build(recipe: Recipe, context: TaskContext) -> Task:
@@ -39,6 +42,12 @@ def _check(recipe: Recipe) -> None:
     check_rollout_settings(recipe)
 
 
+def _workload(recipe: Recipe) -> Workload:
+    distill = recipe.distill
+    teacher = None if distill.teacher_backend else distill.teacher
+    return replace(rollout_workload(recipe, distill.answers_per_prompt), other_model=teacher)
+
+
 def _miniature(recipe: Recipe) -> Overrides:
     # No real teacher fits the miniature. A second copy of it will do, since a rehearsal's adapter starts at random.
     answers = min(recipe.distill.answers_per_prompt, 4)
@@ -51,6 +60,7 @@ def _miniature(recipe: Recipe) -> Overrides:
 DISTILL = TaskDefinition(
     build=_build,
     row_type=lambda recipe: BARE_PROMPT_ROWS,
+    workload=_workload,
     miniature=_miniature,
     sections=("distill", "rollout"),
     check=_check,

@@ -4,6 +4,7 @@ import sys
 
 from lora_bridge.data.pairs import PAIR_ROWS
 from lora_bridge.recipe.schema import Recipe
+from lora_bridge.recipe.workload import Workload
 from lora_bridge.tasks.protocol import Overrides, Task, TaskContext, TaskDefinition
 
 
@@ -11,6 +12,16 @@ def _build(recipe: Recipe, context: TaskContext) -> Task:
     from lora_bridge.tasks.dpo.task import DpoTask
 
     return DpoTask(recipe, context)
+
+
+def _workload(recipe: Recipe) -> Workload:
+    # At worst the prompt is short, and each of the two answers fills the row.
+    return Workload(
+        answer_tokens=recipe.data.max_length,
+        group_size=2,
+        keeps_groups_whole=True,
+        num_frozen_adapters=bool(recipe.lora.init_from),
+    )
 
 
 def _miniature(recipe: Recipe) -> Overrides:
@@ -23,6 +34,7 @@ def _miniature(recipe: Recipe) -> Overrides:
 DPO = TaskDefinition(
     build=_build,
     row_type=lambda recipe: PAIR_ROWS,
+    workload=_workload,
     miniature=_miniature,
     sections=("dpo",),
     best_metric_keys=("dpo.beta",),
