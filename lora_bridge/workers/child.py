@@ -13,6 +13,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pkgutil import resolve_name
 from typing import Any, NoReturn, Protocol
@@ -20,6 +21,7 @@ from typing import Any, NoReturn, Protocol
 from lora_bridge.errors import UserError
 from lora_bridge.workers import watchdog
 
+_SPARE_THREADS = 32
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _NOT_THE_USERS = (
     _PACKAGE + os.sep,
@@ -75,7 +77,7 @@ class _Server:
             handler = resolve_name(call["request"]["handler"])(call["request"]["spec"])
             reply["result"] = {"description": handler.description, "is_concurrent": handler.is_concurrent}
         if handler is not None and handler.is_concurrent:
-            asyncio.run(self._serve_concurrently(handler))
+            asyncio.run(self._serve_concurrently(handler, call["request"]["concurrency"]))
         elif handler is not None:
             self._serve_in_turn(handler)
 
@@ -86,7 +88,10 @@ class _Server:
                 result = handler(call["request"])
                 reply["result"] = loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
-    async def _serve_concurrently(self, handler: Handler) -> None:
+    async def _serve_concurrently(self, handler: Handler, concurrency: int) -> None:
+        # Every call may be in `asyncio.to_thread` while we read the next. asyncio's own pool has 32 threads at most.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(concurrency + _SPARE_THREADS))
+
         async def answer(call: dict[str, Any]) -> None:
             with self._replying(call) as reply:
                 try:

@@ -49,7 +49,7 @@ class WorkerPool:
     """
 
     def __init__(self, handler: type, spec: str, concurrency: int) -> None:
-        self._load = {"handler": f"{handler.__module__}:{handler.__name__}", "spec": spec}
+        self._load = {"handler": f"{handler.__module__}:{handler.__name__}", "spec": spec, "concurrency": concurrency}
         self._concurrency = concurrency
         self._processes = Processes()
         self.close = weakref.finalize(self, self._processes.close)

@@ -8,7 +8,7 @@ import pytest
 from lora_bridge.rewards import Answer, load_reward
 
 SOURCE = """
-import asyncio, os, time
+import asyncio, os, threading, time
 from pathlib import Path
 
 running = most = 0
@@ -24,6 +24,11 @@ async def five_at_once(response):
     await asyncio.sleep(0.01)
     running -= 1
     return most
+
+everyone = threading.Barrier(40)
+
+async def in_a_thread(response):
+    return await asyncio.to_thread(everyone.wait, 20)
 
 async def act(response):
     await asyncio.sleep(0.05)
@@ -58,6 +63,10 @@ def scores_of(name, texts, timeout_seconds=60, **options):
 
 def test_async_calls_overlap_up_to_the_limit():
     assert {score.total for score in scores_of("five_at_once", "x" * 20, concurrency=5)} == {5}
+
+
+def test_async_calls_that_block_in_threads_overlap_too():
+    assert {score.total for score in scores_of("in_a_thread", "x" * 40)} == set(range(40))
 
 
 def test_a_slow_function_gets_more_processes_up_to_the_limit():
