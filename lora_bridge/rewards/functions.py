@@ -1,12 +1,14 @@
 """Calls a reward function with the arguments that its signature asks for, and reads what it returns."""
 
 import inspect
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol, TypedDict
 
 from lora_bridge.errors import UserError
 from lora_bridge.rewards.answer import Answer
 from lora_bridge.rewards.trl_batches import BATCH_NAMES, BatchCall, required_columns
+from lora_bridge.workers.child import encode
 from lora_bridge.workers.user_code import import_callable, is_async
 
 _OUR_NAMES = ("prompt", "response", "completion", "label", "fields")
@@ -119,11 +121,20 @@ def as_grade(value: Any, info: Mapping[str, Any] | None = None, *, may_skip: boo
     if isinstance(value, Mapping):
         number = value.get("score", "")
         info |= {str(key): item for key, item in value.items() if key != "score"}
+    info = {key: _as_logged(item) for key, item in info.items()}
     if may_skip and (number is None or number != number):
         return Grade(score=None, info=info)
     if not hasattr(number, "__float__"):
         raise TypeError(f"the reward returned {value!r:.80}, not a number or a dict with a 'score'")
     return Grade(score=float(number), info=info)
+
+
+def _as_logged(value: Any) -> Any:
+    """Returns `value` as JSON holds it, or else its type's name, so that a detail never costs an answer its score."""
+    try:
+        return json.loads(encode({"value": value}))["value"]
+    except (TypeError, ValueError, RecursionError):
+        return f"<{type(value).__name__}>"
 
 
 def _takes_batches(parameters: Mapping[str, inspect.Parameter]) -> bool:

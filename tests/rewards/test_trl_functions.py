@@ -25,7 +25,7 @@ def short(completions):
     return [1]
 
 def detailed(response):
-    return {"score": 1, "acc": numpy.float32(0.5), "pred": response}
+    return {"score": 1, "acc": numpy.float32(0.5), "pred": response, "seen": {(1, 2): 3}}
 """
 
 
@@ -64,6 +64,7 @@ def test_further_keys_are_kept():
     assert scores_of("mine.py:detailed", ANSWERS)[0].info == {
         "mine.py:detailed/acc": 0.5,
         "mine.py:detailed/pred": "ab",
+        "mine.py:detailed/seen": "<dict>",
     }
 
 
