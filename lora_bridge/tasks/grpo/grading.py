@@ -59,7 +59,8 @@ class Grader:
         ]
         try:
             sample(requests, self.rules.decoding)
-            mine = {index: group.result() for index, group in enumerate(groups) if group.is_here}
+            # One rank's grading may take far longer than another's, or fail.
+            mine = world.on_each(lambda: {index: group.result() for index, group in enumerate(groups) if group.is_here})
         finally:
             in_background(self._clean_up(groups)).result()
         graded = {index: group for theirs in world.gather(mine) for index, group in theirs.items()}

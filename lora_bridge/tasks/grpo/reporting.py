@@ -1,6 +1,5 @@
 """Tells the user about graded episodes: their metrics, the lines of samples.jsonl, and what could not be graded."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
@@ -12,6 +11,8 @@ from lora_bridge.recipe.schema import Recipe
 from lora_bridge.tasks.grpo.grading import Graded
 
 _SHOWN_CHARACTERS = 200
+# A reward may log a number that it read from an answer, and a float cannot hold every integer, or every sum.
+_LARGEST_AVERAGED = 1e300
 
 
 def answer_metrics(graded: Sequence[Graded], recipe: Recipe) -> dict[str, float]:
@@ -93,6 +94,6 @@ def _means(records: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     values = defaultdict(list)
     for record in records:
         for key, value in record.items():
-            if isinstance(value, int | float) and math.isfinite(value):
+            if isinstance(value, int | float) and abs(value) < _LARGEST_AVERAGED:
                 values[key].append(value)
     return {f"reward/{key}": fmean(numbers) for key, numbers in values.items()}

@@ -32,11 +32,11 @@ from lora_bridge.tasks.stop_tokens import warn_of_untrained_stops
 
 @dataclass(frozen=True)
 class _StepGroups:
-    """The groups of the step's own prompts, and the groups to train on, in which flat ones may have been replaced."""
+    """The groups of the step's own prompts, those sampled in place of flat ones, and the groups to train on."""
 
     first: list[list[Graded]]
+    spare: list[list[Graded]]
     kept: list[list[Graded]]
-    num_resampled: int
 
 
 class GrpoTask(Task[Prompt, Graded]):
@@ -88,14 +88,15 @@ class GrpoTask(Task[Prompt, Graded]):
         with self._rollouts.of_step(step, is_last=step == self.num_steps) as groups:
             rollout_seconds = time.perf_counter() - start
             graded = [item for group in groups.first for item in group]
-            self.context.log_samples(sample_records(step, version, groups.first))
-            report_failures(graded, f"of step {step}")
+            sampled = groups.first + groups.spare
+            self.context.log_samples(sample_records(step, version, sampled))
+            report_failures([item for group in sampled for item in group], f"of step {step}")
             episodes = [self._episodes(group) for group in groups.kept]
             metrics = self.learner.learn(episodes, lr) | answer_metrics(graded, self.recipe)
         self._steps_done = step
         metrics["flat_groups"] = fmean(map(self._is_flat, groups.kept))
         if self.recipe.grpo.resample_flat_groups:
-            metrics["resampled_groups"] = groups.num_resampled
+            metrics["resampled_groups"] = len(groups.spare)
         if self.recipe.rollout.max_staleness:
             metrics["policy_version"] = version
         metrics["rollout_seconds"] = rollout_seconds
@@ -139,17 +140,17 @@ class GrpoTask(Task[Prompt, Graded]):
 
         first = roll_out(self.batch(step))
         kept = list(first)
-        num_resampled = 0
+        spare = []
         can_grade = any(item.reward is not None for group in first for item in group)
         for attempt in range(1, self.recipe.grpo.num_resampling_rounds * can_grade + 1):
             if not (flat := [index for index, group in enumerate(kept) if self._is_flat(group)]):
                 break
             groups = roll_out(self.spare_rows(len(flat), step, attempt), attempt)
-            num_resampled += len(flat)
+            spare += groups
             for index, group in zip(flat, groups, strict=True):
                 if not self._is_flat(group):
                     kept[index] = group
-        return _StepGroups(first, kept, num_resampled)
+        return _StepGroups(first, spare, kept)
 
     def _rewards(self, group: list[Graded]) -> list[float | None]:
         """Returns each episode's reward, less its penalty for coming near the limit on tokens."""

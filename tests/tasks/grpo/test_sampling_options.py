@@ -34,6 +34,10 @@ def like_trl(prompts, completions, completion_ids, Question, Kind, trainer_state
     assert prompts == Question and len(set(prompts)) == 1 and len(completions) == 3 and trainer_state.max_steps == 3
     return [{"score": len(ids), "step": trainer_state.global_step} for ids in completion_ids]
 
+def fails_after_a_batch(completion, seen=[]):
+    seen.append(completion)
+    return {"score": 1 if len(seen) <= 12 else "none", "length": 3, "read": 10**400}
+
 def wants_topic(completions, topic): ...
 """
 
@@ -67,6 +71,14 @@ def test_flat_groups_are_replaced_within_the_bound(recipe_with):
     assert resampled["reward"] == plain["reward"]  # It describes the step's own prompts, and so is not biased.
     hopeless, _ = first_step("constant", True)
     assert (hopeless["resampled_groups"], hopeless["flat_groups"]) == (3 * 4, 1)
+
+
+def test_failures_in_resampled_groups_are_reported_and_a_huge_detail_is_not_averaged(recipe_with, tmp_path):
+    recipe = recipe_with("fails_after_a_batch", resample_flat_groups=1, reward_concurrency=1)
+    with started(recipe) as task:
+        metrics = task.train_step(1, 1e-2).metrics
+    assert sum(bool(line["error"]) for line in lines(tmp_path / "samples.jsonl")) == 12
+    assert [key.rpartition("/")[2] for key in metrics if key.startswith("reward/")] == ["length"]
 
 
 def test_the_overlong_penalty_is_trls_and_tells_equal_rewards_apart(recipe_with):

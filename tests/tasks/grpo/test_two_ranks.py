@@ -4,6 +4,7 @@ import signal
 import threading
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -126,3 +127,13 @@ def test_a_servers_answers_and_errors_and_a_signal_reach_both_ranks(folder):
                 task.train_step(3, 1e-2)
             released.set()
             assert interruption.value.signal_number == signal.SIGTERM
+
+
+@Ranks(2)
+def test_an_error_in_one_ranks_grading_reaches_both(folder):
+    recipe = tiny_recipe(folder / "gpt_oss", folder / "graded", rollout={"max_new_tokens": 2})
+    broken = patch("lora_bridge.tasks.grpo.grading.combine", side_effect=UserError("broken"))
+    with closing(build_task(recipe)) as task, broken if dist.get_rank() == 1 else nullcontext():
+        task.start(build_engine(recipe, "transformers"))
+        with pytest.raises(UserError, match="broken"):
+            task.train_step(1, 1e-2)
