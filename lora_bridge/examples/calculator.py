@@ -8,6 +8,8 @@ from fractions import Fraction
 from typing import Any
 
 _MAX_BITS = 10_000
+# As a fraction, a year of compound interest would fill the model's context.
+_MAX_DENOMINATOR = 10**20
 _FUNCTIONS = ("sqrt", "exp", "log", "sin", "cos", "tan", "floor", "ceil", "gcd", "lcm", "comb", "perm", "factorial")
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 
@@ -20,9 +22,9 @@ def calculate(expression: str) -> str:
             gcd, lcm, comb, perm and factorial. For example: comb(10, 3) * 2**5 / 7
     """
     value = _value_of(ast.parse(expression.strip().replace("^", "**"), mode="eval").body)
-    if isinstance(value, Fraction):
+    if isinstance(value, Fraction) and value.denominator <= _MAX_DENOMINATOR:
         return f"{value} = {float(value):.12g}"
-    return f"{value:.12g}" if isinstance(value, float) else str(value)
+    return f"{float(value):.12g}" if isinstance(value, float | Fraction) else str(value)
 
 
 def _value_of(node: ast.expr) -> Any:
@@ -50,10 +52,12 @@ def _divide(left: Any, right: Any) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, float):  # It cannot grow without bound.
+        return base**exponent
     exact = Fraction(base)
     if abs(exponent) * math.log2(max(abs(exact.numerator), exact.denominator)) > _MAX_BITS:
         raise OverflowError("the result is too large")
-    return (exact if isinstance(base, int) else base) ** exponent
+    return exact**exponent
 
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
