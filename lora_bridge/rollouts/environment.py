@@ -74,7 +74,7 @@ class _Episode:
     async def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if is_async(function) and not inspect.isclass(function):
             return await function(*arguments)
-        return await asyncio.wrap_future(self.thread.submit(function, *arguments))
+        return await asyncio.wrap_future(self.thread.submit(_call, function, *arguments))
 
     async def step(self, response: str) -> str | None:
         message = await self.run(self.instance.step, response)
@@ -82,6 +82,13 @@ class _Episode:
         if message is not None and not isinstance(message, str):
             raise UserError(f"step returned {message!r:.80}. It must return the next message as text, or None to end.")
         return message
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except StopIteration as error:  # An asyncio future cannot hold this one, and would never finish.
+        raise RuntimeError("StopIteration").with_traceback(error.__traceback__) from None
 
 
 class EnvironmentHandler:

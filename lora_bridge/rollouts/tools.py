@@ -1,21 +1,19 @@
-"""The tools of `grpo.tools`: a module's public functions, their JSON schemas, and calls to them in workers."""
+"""The tools of `grpo.tools`: a module's public functions, and calls to them in workers."""
 
 import inspect
 import json
-import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError, validate_call
+from pydantic import ValidationError, validate_call
 
 from lora_bridge.errors import UserError
 from lora_bridge.rollouts.tool_calls import ToolCall
+from lora_bridge.rollouts.tool_schemas import schema_of
 from lora_bridge.workers.pool import WorkerPool
 from lora_bridge.workers.process import WorkerError
 from lora_bridge.workers.user_code import import_source, is_async
-
-_SECTION = re.compile(r"^(Args|Arguments|Returns|Raises):\s*$", re.MULTILINE)
 
 
 class ToolResult(NamedTuple):
@@ -59,7 +57,7 @@ class ToolHandler:
         functions = {name: getattr(module, name) for name in names if inspect.isfunction(found[name])}
         if not functions:
             raise UserError("it defines no public function. Write one, or list the imported ones in __all__.")
-        self.description = [_schema_of(name, found[name]) for name in functions]
+        self.description = [schema_of(name, found[name]) for name in functions]
         self.is_concurrent = all(map(is_async, functions.values()))
         self._parameters = {tool["function"]["name"]: tool["function"]["parameters"] for tool in self.description}
         self._functions = functions
@@ -102,29 +100,6 @@ def _argument_check(function: Callable[..., Any]) -> Callable[..., dict[str, Any
     converted.__signature__ = inspect.signature(function, eval_str=True)  # type: ignore[attr-defined]
     converted.__annotations__ = inspect.get_annotations(function, eval_str=True)
     return validate_call(converted, config={"coerce_numbers_to_str": True})
-
-
-def _schema_of(name: str, function: Callable[..., Any]) -> dict[str, Any]:
-    """Describes a function by its annotations and its docstring, which may have a Google-style `Args:` section."""
-    for parameter in inspect.signature(function).parameters.values():
-        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if not is_named or parameter.annotation is parameter.empty:
-            raise UserError(
-                f"the parameter {parameter.name!r} of {name} must be a named one with a type, as in `city: str`. "
-                "If the function is no tool, start its name with an underscore."
-            )
-    try:
-        parameters = TypeAdapter(function).json_schema()
-    except PydanticUserError:
-        raise UserError(f"{name} has a parameter whose type cannot be written as JSON.") from None
-    parameters.pop("additionalProperties", None)
-    summary, *sections = _SECTION.split(inspect.getdoc(function) or "")
-    described = "".join(text for title, text in zip(sections[::2], sections[1::2], strict=True) if "Arg" in title)
-    for key, schema in parameters["properties"].items():
-        schema.pop("title", None)
-        if found := re.search(rf"^( +){key}(?: \(.*?\))?:(.*(?:\n\1 +.*)*)", described, re.MULTILINE):
-            schema["description"] = " ".join(found[2].split())
-    return {"type": "function", "function": {"name": name, "description": summary.strip(), "parameters": parameters}}
 
 
 async def _awaited(result: Any) -> ToolResult:

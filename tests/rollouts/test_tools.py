@@ -2,6 +2,9 @@
 
 import asyncio
 from contextlib import closing
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
 
 import pytest
 from transformers.utils import get_json_schema
@@ -9,9 +12,11 @@ from transformers.utils import get_json_schema
 from lora_bridge.errors import UserError
 from lora_bridge.rollouts.environment import Environment
 from lora_bridge.rollouts.tool_calls import ToolCall
+from lora_bridge.rollouts.tool_schemas import schema_of
 from lora_bridge.rollouts.tools import Toolbox
 from lora_bridge.workers.background import in_background
 from lora_bridge.workers.process import WorkerError
+from tests.data.tiny_tokenizer import tokenizer_for, trl_template
 
 TOOLS = '''
 from __future__ import annotations
@@ -49,6 +54,8 @@ class Counter:
             everyone.wait()
         if response == "sleep":
             time.sleep(1000)
+        if response == "next":
+            next(iter([]))
         if response == "die":
             os._exit(3)
         self.total += 1
@@ -83,6 +90,28 @@ def test_public_functions_get_the_schema_that_transformers_gives(toolbox):
     expected = get_json_schema(namespace["repeat"])
     del expected["function"]["return"]
     assert toolbox.schemas[0] == expected
+
+
+class Unit(Enum):
+    CELSIUS = "celsius"
+    KELVIN = "kelvin"
+
+
+@dataclass
+class Place:
+    title: str
+    within: "Place | None" = None
+
+
+def test_gpt_oss_is_shown_the_types_of_enums_dataclasses_and_optional_parameters():
+    def weather(place: Place, unit: Unit = Unit.CELSIUS, note: str | None = None, days: Literal[1, 7] = 1): ...
+
+    messages = [{"role": "user", "content": "Q"}]
+    tools = [schema_of("weather", weather)]
+    text = tokenizer_for(trl_template("gptoss")).apply_chat_template(messages, tools=tools, tokenize=False)
+    shown = "".join(text.split())
+    for part in ("title:string", "within?:object", 'unit?:"celsius"|"kelvin"', "note?:string|null", "days?:number"):
+        assert part in shown
 
 
 def test_results_and_failures_come_back_as_text(toolbox):
@@ -126,6 +155,12 @@ def test_instances_run_side_by_side_and_keep_their_own_state(environment):
     slow, wrong, fine = together(*map(lambda each, text: each.step(text), instances, ("sleep", "number", "go")))
     assert ("within 2 s" in str(slow), "step returned 5" in str(wrong), fine) == (True, True, "22")
     assert together(instances[2].reward())[0]["score"] == 22
+
+
+def test_an_exhausted_iterator_is_reported_at_its_line(environment):
+    (error,) = together(environment.new_instance({"start": 0}).step("next"))
+    assert "StopIteration" in str(error)
+    assert "game.py, line" in str(error)
 
 
 def test_an_episode_that_ends_the_process_fails_alone_unless_another_cannot_be_replayed(environment):
