@@ -129,7 +129,7 @@ class Data(Generic[Item]):
 
     def summary(self) -> str:
         """Returns the lines that a run prints about its data."""
-        held_out = self.eval and f"Held-out data: {self.eval.summary()}"
+        held_out = f"Held-out data: {self.eval.summary()}" if self.eval else None
         return "\n".join(
             filter(None, [f"Training data: {self.train.summary()}", held_out, self.train.describe_epoch()])
         )

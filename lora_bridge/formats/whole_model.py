@@ -27,7 +27,7 @@ def stray_factors(source: str | os.PathLike[str]) -> dict[str, Tensor]:
     folder = Path(os.path.expanduser(source))
     if not os.path.isdir(folder) or (folder / CONFIG_FILE).exists():
         return {}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in sorted(folder.glob("model*.safetensors")):
         try:
             with safe_open(path, "pt") as file:

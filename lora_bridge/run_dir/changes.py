@@ -27,7 +27,7 @@ _FIXED_KEYS = (
     "rollout.max_staleness",
 )
 # What a release that lacked these keys did.
-_BEFORE_THEY_EXISTED = {"model.quantize": None, "rollout.max_staleness": 0}
+_BEFORE_THEY_EXISTED: dict[str, Any] = {"model.quantize": None, "rollout.max_staleness": 0}
 ALLOW_DATA_CHANGE = "data.allow_change"
 _BASE_KEYS = ("model.path", "model.revision")
 

@@ -44,7 +44,8 @@ def check_rows_fit(
             )
         lengths = rows.lengths() + max_new_tokens
         if positions and longest_sequence:
-            lengths = np.array([longest_sequence(rows[index]) for index in np.flatnonzero(lengths > positions)])
+            suspects = np.flatnonzero(lengths > positions).tolist()
+            lengths = np.array([longest_sequence(rows[index]) for index in suspects])
         if positions and (count := int((lengths > positions).sum())):
             verb = f"would, with {limit}={max_new_tokens}, pass" if max_new_tokens else "pass"
             keys = f"{limit} or data.max_length" if max_new_tokens else "data.max_length"
