@@ -23,7 +23,7 @@ def schema_of(name: str, function: Callable[..., Any]) -> dict[str, Any]:
                 "If the function is no tool, start its name with an underscore."
             )
     try:
-        parameters = TypeAdapter(function).json_schema()
+        parameters = TypeAdapter(function).json_schema()  # type: ignore[arg-type]
     except PydanticUserError:
         raise UserError(f"{name} has a parameter whose type cannot be written as JSON.") from None
     parameters.pop("additionalProperties", None)

@@ -99,7 +99,7 @@ def _argument_check(function: Callable[..., Any]) -> Callable[..., dict[str, Any
 
     converted.__signature__ = inspect.signature(function, eval_str=True)  # type: ignore[attr-defined]
     converted.__annotations__ = inspect.get_annotations(function, eval_str=True)
-    return validate_call(converted, config={"coerce_numbers_to_str": True})
+    return validate_call(config={"coerce_numbers_to_str": True})(converted)
 
 
 async def _awaited(result: Any) -> ToolResult:
