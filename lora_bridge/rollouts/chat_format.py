@@ -52,7 +52,10 @@ class ChatFormat:
             name = tools[0]["function"]["name"]
             text = self._render(_tool_exchange([name], [_REPLY]))
             self._end_of_call = self._find_end(text, "tool calls and their results")
-            self._reader = _find_reader(text[text.index(_QUESTION) : _position(text, self._end_of_call)], name)
+            turn = text[text.index(_QUESTION) : _position(text, self._end_of_call)]
+            self._reader = _find_reader(turn, name)
+            if len(self._reader(turn * 2)) > 1:
+                self._check_parallel_calls(name)
             self.stop_token_ids |= {tokenizer.convert_tokens_to_ids(self._end_of_call)}
 
     def read_calls(self, turn: str) -> list[ToolCall]:
@@ -76,6 +79,14 @@ class ChatFormat:
             return self._template.render_prompt(conversation).text
         except RowError as error:
             raise UserError(f"Cannot render a conversation of several turns: {error}") from None
+
+    def _check_parallel_calls(self, name: str) -> None:
+        text = self._render(_tool_exchange([name, name], [_REPLY, ""]))
+        if _REPLY not in text.partition(_ANSWER)[2]:
+            raise UserError(
+                "grpo.tools: the model can make several calls in a turn, and the chat template does not write all of "
+                "them with their results. Set data.chat_template to one that does."
+            )
 
     def _find_end(self, text: str, what: str) -> str:
         """Returns the token that ends the assistant's turn in a made-up conversation: a stop token, if there is one."""

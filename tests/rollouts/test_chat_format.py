@@ -85,3 +85,13 @@ def test_a_rows_template_variables_reach_later_turns():
 def test_a_template_that_cannot_carry_calls_is_refused(name, message):
     with pytest.raises(UserError, match=message):
         format_of(name)
+
+
+def test_a_template_that_would_lose_one_of_two_results_is_refused():
+    template = (
+        "{% for m in messages if m.role != 'tool' or m is sameas messages[-1] %}<|im_start|>{{ m.content }}"
+        "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+        "<|im_end|>{% endfor %}"
+    )
+    with pytest.raises(UserError, match="several calls in a turn"):
+        ChatFormat(DataSection(path="unused"), tokenizer_for(template), (), TOOLS)
