@@ -6,8 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-from lora_bridge.run_dir.manifest import DamagedCheckpointError, Manifest, read_manifest, verify_files
+from lora_bridge.formats.staging import staged_folder
+from lora_bridge.run_dir.manifest import DamagedCheckpointError, Manifest, read_manifest, verify_files, write_manifest
 
 CHECKPOINTS_FOLDER = "checkpoints"
 
@@ -40,6 +42,13 @@ def newest_checkpoint(output_dir: Path, *, verify: bool = True) -> tuple[Checkpo
         else:
             return Checkpoint(folder, manifest), damaged
     return None, damaged
+
+
+def amend_manifest(folder: Path, **fields: Any) -> None:
+    """Replaces fields of a saved checkpoint's manifest. Its other files stay as they are."""
+    manifest = read_manifest(folder).model_copy(update=fields)
+    with staged_folder(folder) as staging:
+        write_manifest(staging, manifest)
 
 
 def set_aside(folder: Path, why: str) -> Path:

@@ -22,8 +22,8 @@ from lora_bridge.formats.replacing import staged_adapter
 from lora_bridge.formats.staging import staged_folder
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.run_dir.folder import sync_logs, writing_to
-from lora_bridge.run_dir.history import Checkpoint, checkpoint_folder, keep_newest
-from lora_bridge.run_dir.manifest import BestResult, Manifest, RunIdentity, read_manifest, write_manifest
+from lora_bridge.run_dir.history import Checkpoint, amend_manifest, checkpoint_folder, keep_newest
+from lora_bridge.run_dir.manifest import BestResult, Manifest, RunIdentity, write_manifest
 from lora_bridge.run_dir.training_record import training_record
 from lora_bridge.spec import is_moe
 
@@ -93,9 +93,8 @@ class Checkpointer:
         folder = checkpoint_folder(output_dir, self.step)
 
         def write() -> None:
-            manifest = read_manifest(folder).model_copy(update={"best": best, "run": self.run})
-            with writing_to(output_dir), staged_folder(folder) as staging:
-                write_manifest(staging, manifest)
+            with writing_to(output_dir):
+                amend_manifest(folder, best=best, run=self.run)
 
         self.ranks.on_first(write)
 

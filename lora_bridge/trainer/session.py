@@ -12,7 +12,7 @@ from lora_bridge.errors import UserError
 from lora_bridge.planning.out_of_memory import explain_out_of_memory
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.run_dir.best import restore_best
-from lora_bridge.run_dir.changes import recipe_settings
+from lora_bridge.run_dir.changes import changed_settings, recipe_settings
 from lora_bridge.run_dir.fingerprint import base_fingerprint
 from lora_bridge.run_dir.folder import (
     claim_folder,
@@ -21,7 +21,7 @@ from lora_bridge.run_dir.folder import (
     rewind_logs,
     writing_to,
 )
-from lora_bridge.run_dir.history import keep_newest, newest_checkpoint, set_aside
+from lora_bridge.run_dir.history import amend_manifest, keep_newest, newest_checkpoint, set_aside
 from lora_bridge.run_dir.manifest import RunIdentity
 from lora_bridge.run_dir.resume import EarlierRun, find_earlier_run
 from lora_bridge.run_dir.saved_recipe import write_recipe
@@ -56,7 +56,7 @@ def run_training(recipe: Recipe, engine_name: EngineName) -> int:
                 ranks.on_first(lambda: _prepare_folder(recipe, run, earlier))
             elif signal_number := _train(recipe, engine_name, task, run, earlier, ranks):
                 return 128 + signal_number
-            ranks.on_first(lambda: _finish(recipe))
+            ranks.on_first(lambda: _finish(recipe, run))
         ranks.on_first(lambda: report_outcome(recipe))
     return 0
 
@@ -165,7 +165,7 @@ def _prepare_folder(recipe: Recipe, run: RunIdentity, earlier: EarlierRun | None
         restore_best(folder, earlier.best(run) if earlier is not None else None)
 
 
-def _finish(recipe: Recipe) -> None:
+def _finish(recipe: Recipe, run: RunIdentity) -> None:
     """Publishes the last checkpoint's adapter, and draws the curves."""
     folder = Path(recipe.output_dir)
     with writing_to(folder):
@@ -173,5 +173,9 @@ def _finish(recipe: Recipe) -> None:
         last, _ = newest_checkpoint(folder, verify=False)
         if last is None:
             raise UserError(f"The last checkpoint has gone from {folder}.")
+        if changed_settings(last.manifest.run, run):
+            # This start trained no step, as when train.patience was lowered. Its command must find the run finished.
+            ended_as = last.manifest.run.model_copy(update={"settings": run.settings, "num_steps": run.num_steps})
+            amend_manifest(last.folder, run=ended_as)
         publish_adapter(folder, last.folder, last.manifest.step)
     draw_run(recipe, last.manifest.best)

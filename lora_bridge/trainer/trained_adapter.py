@@ -14,7 +14,7 @@ from lora_bridge.recipe.keys import KEYS
 from lora_bridge.recipe.loading import recipe_from_values
 from lora_bridge.run_dir.changes import recipe_settings
 from lora_bridge.run_dir.folder import ADAPTER_FOLDER, BEST_FOLDER, finished_step
-from lora_bridge.run_dir.history import CHECKPOINTS_FOLDER, newest_checkpoint
+from lora_bridge.run_dir.history import CHECKPOINTS_FOLDER, Checkpoint, newest_checkpoint
 from lora_bridge.run_dir.saved_recipe import RECIPE_FILE
 from lora_bridge.run_dir.training_record import INFERENCE_KEYS
 
@@ -36,13 +36,19 @@ class TrainedAdapter:
 
 def adapter_of_run(folder: Path) -> Path | None:
     """Returns a run's best adapter if it keeps one, or else its last, or None if the folder holds no run's adapter."""
-    if (folder / BEST_FOLDER / CONFIG_FILE).exists():
-        return folder / BEST_FOLDER
     checkpoint, _ = newest_checkpoint(folder, verify=False)
+    if (folder / BEST_FOLDER / CONFIG_FILE).exists() and (checkpoint is None or _keeps_best(checkpoint)):
+        return folder / BEST_FOLDER
     final = folder / ADAPTER_FOLDER
     if (final / CONFIG_FILE).exists() and (checkpoint is None or checkpoint.manifest.step <= finished_step(folder)):
         return final
     return checkpoint.folder if checkpoint else None
+
+
+def _keeps_best(checkpoint: Checkpoint) -> bool:
+    """Returns whether the run kept best/ up to this checkpoint. If it went on without, best/ is out of date."""
+    settings = checkpoint.manifest.run.settings
+    return bool(settings.get("train.keep_best") or settings.get("train.patience"))
 
 
 def open_trained(name: str) -> TrainedAdapter:

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from lora_bridge.errors import UserError
 from lora_bridge.tasks.sft.task import SftTask
 from lora_bridge.trainer import loop
+from lora_bridge.trainer.trained_adapter import adapter_of_run
 from tests.support.packages import installed, python_path
 from tests.trainer.mixtures import mixture_overrides
 from tests.trainer.runs import Run
@@ -57,6 +58,21 @@ def test_patience_stops_the_run_for_good_until_it_is_raised(run, third, capsys):
     assert run.train("train.patience=2").files() == files
     assert run.train("train.patience=3").column("step")[-1] == 6
     assert_best_is(run, 6, run.adapter())
+
+
+@pytest.mark.parametrize("stop", [5, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_run_that_a_lower_patience_ends_at_once_is_finished(stop, run, before_step):
+    """After step 5 the lower patience is used up already. After step 4 it takes the evaluation that was left out."""
+    before_step(stop, lambda: signal.raise_signal(signal.SIGTERM))
+    run.train("train.patience=3", status=143)
+    files = run.train("train.patience=1", "train.lr=1e-3").files()
+    assert run.column("step")[-1] == stop
+    assert run.train("train.patience=1", "train.lr=1e-3").files() == files
+
+
+def test_a_run_that_went_on_without_its_best_stands_for_its_last_adapter(run):
+    assert adapter_of_run(run.train("train.keep_best=true", "train.steps=1").folder) == run.folder / "best"
+    assert adapter_of_run(run.train("train.steps=2").folder) == run.folder / "adapter"
 
 
 def test_a_kill_before_the_copy_and_a_signal_before_an_evaluation_lose_nothing(run, third, monkeypatch, before_step):
