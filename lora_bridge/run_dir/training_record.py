@@ -6,6 +6,7 @@ An adapter is shared more widely than its run, so the record names files without
 
 import os
 from typing import Any
+from urllib.parse import urlsplit
 
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.run_dir.changes import recipe_settings
@@ -39,11 +40,14 @@ def training_record(recipe: Recipe, step: int | None) -> dict[str, Any]:
 
 
 def _without_folders(value: Any) -> Any:
-    """Cuts each absolute path or address in `value` to its last part. Hub names stay whole."""
+    """Cuts each absolute path or address in `value` to its last part. Hub names and system prompts stay whole."""
     if isinstance(value, dict):
-        return {_without_folders(key): _without_folders(item) for key, item in value.items()}
+        return {
+            _without_folders(key): item if key == "system_prompt" else _without_folders(item)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
         return list(map(_without_folders, value))
     if isinstance(value, str) and "://" in value:
-        return os.path.basename(value.partition("?")[0].rstrip("/"))
+        return os.path.basename(urlsplit(value).path.rstrip("/").removesuffix("/v1")) or "a server"
     return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value

@@ -281,3 +281,7 @@ def test_the_record_names_no_folder_and_no_server(trained, tmp_path):
     record = training_record(trained.recipe(*private), 3)
     assert [source["path"] for source in record["data.path"]] == ["a.jsonl", "b.csv"]
     assert "/" not in json.dumps(record)
+    teacher = trained.recipe("task=distill", "distill.teacher=http://localhost:1", "distill.teacher_backend=vllm")
+    assert "localhost" not in json.dumps(training_record(teacher, 3))
+    mixture = trained.recipe("data.path=[{path: a.jsonl, system_prompt: /no_think}]")
+    assert training_record(mixture, 3)["data.path"][0]["system_prompt"] == "/no_think"
