@@ -60,8 +60,15 @@ def _dispatch(argv: list[str]) -> int:
     if unknown:
         word = unknown[0].partition("=")[0]  # The value might be a secret.
         flags = [part.strip("[]") for part in parser.format_usage().split() if part.lstrip("[").startswith("--")]
-        raise UserError(f"Unknown argument {word!r}.{did_you_mean(word, flags)}\n{parser.format_usage().rstrip()}")
+        hint = (_key_advice(word) if "overrides" in arguments else "") or did_you_mean(word, flags)
+        raise UserError(f"Unknown argument {word!r}.{hint}\n{parser.format_usage().rstrip()}")
     return command.run(arguments)
+
+
+def _key_advice(flag: str) -> str:
+    from lora_bridge.recipe.keys import describe_flag  # This imports pydantic, which --help does without.
+
+    return describe_flag(flag)
 
 
 def _overview() -> str:

@@ -36,7 +36,8 @@ class RecipeKey:
         if self.kinds & {list, tuple} and not re.search("['\"]", text):
             # YAML would take the wildcard in [*.q_proj] for an alias.
             return Unquoted(re.sub(r"^\[(.*)\]$", r"\1", text.strip()))
-        if str in self.kinds and not (dict in self.kinds and text.startswith("{")):
+        is_collection = (dict in self.kinds and text.startswith("{")) or (list in self.kinds and text.startswith("["))
+        if str in self.kinds and not is_collection:
             return Unquoted(text)
         return parse_yaml(text, f"override {self.name}") if text.strip() else Unquoted("")
 
@@ -127,6 +128,14 @@ def describe_unknown(name: str) -> str:
     known = [other for other in (*KEYS, *sorted(SECTIONS)) if other.rpartition(".")[0] == section]
     fix = f"The keys here are {', '.join(known)}." if known else "--show without it lists every key."
     return f"unknown key {name[:100]!r}. {fix}"
+
+
+def describe_flag(flag: str) -> str:
+    """Returns the advice for a flag such as --learning_rate that stands for a recipe's key, or else nothing."""
+    name = flag[:100].lstrip("-").lower().replace("-", "_")
+    same = [key for key in KEYS if name in (key, key.replace(".", "_"), key.rpartition(".")[2])]
+    advice = advice_for(name) or (same and f"Did you mean {' or '.join(map(repr, same))}?")
+    return f" Settings are not flags: write them as key=value. {advice}" if advice else ""
 
 
 def _nearest_keys(name: str) -> list[str]:
