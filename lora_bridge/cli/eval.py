@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
 
         no_training = Workload(rollout_backend=task_of(recipe).rollout_backend(recipe))
         engine_name = choose_engine(recipe, rehearse=False, workload_of=lambda recipe: no_training)
-        with join_processes(engine_name):
+        with join_processes(engine_name, recipe.parallel.timeout):
             results = evaluate_adapter(recipe, engine_name, adapter, with_base=arguments.base)
     folder = None if adapter is None else str(adapter.folder)
     if arguments.json:

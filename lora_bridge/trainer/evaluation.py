@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -21,10 +22,9 @@ def evaluate_adapter(
     recipe: Recipe, engine_name: EngineName, adapter: TrainedAdapter | None, *, with_base: bool
 ) -> dict[str, dict[str, float]]:
     """Returns the held-out metrics of the "adapter", and of the "base" if it is asked for or there is no adapter."""
-    recipe = recipe.model_copy(update={"log": recipe.log.model_copy(update={"sample_answer": False})})
     backend = task_of(recipe).rollout_backend(recipe)
     results = {}
-    with closing(build_task(recipe)) as task:
+    with TemporaryDirectory() as scratch, closing(build_task(_apart_from_the_run(recipe, scratch))) as task:
         if task.data.eval is None:
             raise UserError("The recipe has no held-out data. Add data.eval_path=FILE, or data.eval_rows=N.")
         task.connect()
@@ -41,6 +41,16 @@ def evaluate_adapter(
             engine.load_weights({name: replace(f, b=torch.zeros_like(f.b)) for name, f in engine.weights().items()})
             results["base"] = task.evaluate()
     return results
+
+
+def _apart_from_the_run(recipe: Recipe, scratch: str) -> Recipe:
+    """Returns the recipe with `scratch` as its output_dir. Servers still find adapters where they did.
+
+    A task takes the adapter that output_dir names for a killed start's and unloads it, but the run may be using it.
+    """
+    rollout = recipe.rollout.model_copy(update={"adapter_dir": recipe.rollout.adapter_dir or recipe.output_dir})
+    log = recipe.log.model_copy(update={"sample_answer": False})
+    return recipe.model_copy(update={"output_dir": scratch, "rollout": rollout, "log": log})
 
 
 def _restore_reference(engine: Engine, name: str, recipe: Recipe) -> None:

@@ -16,6 +16,7 @@ from lora_bridge.recipe import load_recipe
 from lora_bridge.rollouts import liveness
 from lora_bridge.tasks.grpo.task import GrpoTask
 from lora_bridge.trainer.building import build_engine, build_task
+from lora_bridge.trainer.evaluation import evaluate_adapter
 from lora_bridge.trainer.run import run_recipe
 from tests.rollouts.loopback_server import LoopbackServer, late
 from tests.tasks.grpo.steps import save_model, tiny_recipe
@@ -82,6 +83,15 @@ def test_a_server_that_ignores_the_adapter_is_noticed(server, recipe_for, capsys
         assert "another policy" not in capsys.readouterr().out
         task.train_step(2, lr=3e-2)
         assert "another policy" in capsys.readouterr().out
+
+
+def test_eval_leaves_the_adapter_of_a_run_that_is_still_training(server, recipe_for, tmp_path):
+    with started(recipe_for(server)) as task:
+        task.train_step(1, lr=1e-2)
+        loaded = list(server.loaded)
+        assert "eval_reward" in evaluate_adapter(recipe_for(server), "transformers", None, with_base=True)["base"]
+        assert list(server.loaded) == loaded
+        assert [path.name for path in (tmp_path / "run" / "rollout_adapters").iterdir()] == loaded
 
 
 def test_a_long_rollout_shows_its_progress(server, recipe_for, monkeypatch, capsys):
@@ -285,7 +295,9 @@ def test_several_servers_share_the_rollout_and_a_restarted_one_gets_the_adapter_
         assert [step[name] for step in shared] == [step[name] for step in alone]
 
 
-@pytest.mark.parametrize("text", ["http://a:1,http://[::1]:2", "[http://a:1, http://[::1]:2]"])
+@pytest.mark.parametrize(
+    "text", ["http://a:1,http://[::1]:2", "[http://a:1, http://[::1]:2]", '["http://a:1", "http://[::1]:2"]']
+)
 def test_several_addresses_can_be_given_on_the_command_line(text):
     assert load_recipe("smollm2-grpo-cpu", [f"rollout.url={text}"]).rollout.urls == ["http://a:1", "http://[::1]:2"]
 
