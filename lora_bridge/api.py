@@ -1,7 +1,7 @@
 """The public functions on a user's own model: a transformers model, or a Megatron model or its list of chunks."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from os import PathLike
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lora_bridge.adapters.adapter import disabled
 from lora_bridge.adapters.transfer import copy_into, is_dtensor, whole_value
 from lora_bridge.adapters.weights import AdapterWeights
-from lora_bridge.distributed import World, on_first_rank
+from lora_bridge.distributed import World, on_first_rank, require_every_rank
 from lora_bridge.errors import UserError
 from lora_bridge.formats.files import UNFROZEN_FILE, adapter_folder
 from lora_bridge.formats.keys import summarise_keys
@@ -69,6 +69,8 @@ def save_adapter(model: Model, path: str | PathLike[str], *, base_model: str | N
     writes, and no other has to.
     """
     folder = Path(path).expanduser()
+    if not adapted.is_megatron(model):
+        _require_ranks_that_share(trainers.trained_parameters(_transformers_model(model)).values())
     weights = adapted.get_weights(model)
     moe_model = is_moe(adapted.find_sites(model).projections)
     if adapted.is_megatron(model):
@@ -137,6 +139,11 @@ def _refuse_ddp(model: Model) -> None:
         raise UserError("DDP would not sum the gradients of adapters added now. Add them first, then wrap the model.")
 
 
+def _require_ranks_that_share(tensors: Iterable[Tensor]) -> None:
+    if any(map(is_dtensor, tensors)):
+        require_every_rank("Under FSDP2 each holds a part of the adapter, so save it from every rank. Only one writes.")
+
+
 def _ready_for_trainers(model: Model) -> None:
     if not adapted.is_megatron(model):
         trainers.ready_for_trainers(_transformers_model(model), _save_pretrained)
@@ -154,6 +161,7 @@ def _save_pretrained(
     if push_to_hub:
         raise UserError("save_pretrained does not push an adapter. Save it, and then run `hf upload REPO FOLDER`.")
     values = trainers.gathered_values(model, state_dict) if state_dict else trainers.trained_parameters(model)
+    _require_ranks_that_share(values.values())
     values = {name: whole_value(value).cpu() for name, value in values.items()}
     if not is_main_process:
         return

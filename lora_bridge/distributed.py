@@ -5,7 +5,9 @@ torch is imported only by the calls that communicate, so the checks at start-up 
 
 from __future__ import annotations
 
+import math
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,6 +16,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lora_bridge.errors import Interrupted, UserError
+from lora_bridge.terminal import show
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +30,8 @@ _Result = TypeVar("_Result")
 # The default of `parallel.timeout`, in seconds.
 DEFAULT_TIMEOUT = 3600.0
 _FAILURE_TIMEOUT = timedelta(seconds=30)
+_SECONDS_BEFORE_WARNING = 30.0
+_ARRIVALS_KEY = "lora_bridge/arrivals"
 
 
 def launch_rank() -> int:
@@ -248,6 +253,34 @@ def _device_finishes(timeout: timedelta) -> bool:
 def on_first_rank(work: Callable[[], _Result]) -> _Result:
     """Calls `World.on_first` on the default process group, for code that runs inside another program's trainer."""
     return World.current().on_first(work)
+
+
+def require_every_rank(advice: str) -> None:
+    """Waits until every rank has called this, for work that a user's program may wrongly start on one rank alone.
+
+    It counts them in the default group's store, since a collective would be paired with whichever one the others are
+    in. `advice` is shown after a while, and is raised as a UserError when the store's timeout passes.
+    """
+    import torch.distributed as dist
+
+    store: Any = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    size = dist.get_world_size()
+    goal = math.ceil(store.add(_ARRIVALS_KEY, 1) / size) * size
+
+    def all_arrive_within(seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while store.add(_ARRIVALS_KEY, 0) < goal:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+        return True
+
+    if all_arrive_within(_SECONDS_BEFORE_WARNING):
+        return
+    show(f"warning: Rank {dist.get_rank()} is waiting for the others. {advice}", file=sys.stderr)
+    if not all_arrive_within(store.timeout.total_seconds()):
+        store.add(_ARRIVALS_KEY, -1)
+        raise UserError(f"Rank {dist.get_rank()} has waited in vain for the others. {advice}")
 
 
 def gather_objects(value: object) -> list[Any]:

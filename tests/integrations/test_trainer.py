@@ -3,6 +3,8 @@
 import copy
 import os
 import re
+from datetime import timedelta
+from unittest import mock
 
 import peft
 import pytest
@@ -11,7 +13,16 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 
-from lora_bridge import LoraSpec, UserError, get_weights, inject, load_adapter, reference_model, save_adapter
+from lora_bridge import (
+    LoraSpec,
+    UserError,
+    distributed,
+    get_weights,
+    inject,
+    load_adapter,
+    reference_model,
+    save_adapter,
+)
 from lora_bridge.cli import main
 from lora_bridge.models import adapted
 from lora_bridge.models.sites import AdapterInit, attach_adapters
@@ -184,6 +195,15 @@ def test_fsdp2_trains_saves_and_loads(tmp_path):
             each(input_ids=IDS[:2], labels=IDS[:2]).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
+    if dist.get_rank() == 0:
+        store = dist.group.WORLD.get_group_store()
+        with (
+            mock.patch.object(distributed, "_SECONDS_BEFORE_WARNING", 0),
+            mock.patch.object(type(store), "timeout", timedelta(0)),
+            pytest.raises(UserError, match="save it from every rank"),
+        ):
+            save_adapter(model, tmp_path / "alone")
+    dist.barrier()
     save_adapter(model, tmp_path / "saved")
     gathered = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
     if dist.get_rank() == 0:  # This is what Trainer does.
