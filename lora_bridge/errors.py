@@ -15,7 +15,7 @@ class UserError(ValueError):
 
 
 class Interrupted(Exception):
-    """A signal asked the run to stop while it was waiting for something outside it. Every rank raises it."""
+    """A signal asked the run to stop while it was sampling or waiting for a server. Every rank raises it."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)

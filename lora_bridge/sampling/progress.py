@@ -15,6 +15,8 @@ class RolloutProgress:
         self._streams = [(on_tokens, each) for each in sequences if (on_tokens := each.request.on_tokens)]
 
     def update(self) -> None:
+        if between_steps := self._sequences[0].decoding.between_steps:
+            between_steps()
         for on_tokens, sequence in self._streams:
             on_tokens(sequence.token_ids)
         if self._streams or not self._lines.is_due:  # A line of progress would break into the streamed text.

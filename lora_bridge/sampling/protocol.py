@@ -50,6 +50,8 @@ class Decoding:
     record_routes: bool = False
     # Where episodes can have several turns: the most tokens after the prompt, appended ones included.
     max_episode_tokens: int | None = None
+    # A sampler in this process calls it between decode steps. By raising, it ends the rollout.
+    between_steps: Callable[[], None] | None = None
 
     @property
     def most_tokens(self) -> int:

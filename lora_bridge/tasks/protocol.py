@@ -157,7 +157,7 @@ class Task(ABC, Generic[Row, Score]):
     def interrupt_on(self, stop_signal: Callable[[], int]) -> None:
         """Takes a function that returns the number of a signal that has asked the run to stop, or 0.
 
-        A step or an evaluation that is waiting for a server may then raise Interrupted, before any update.
+        A step or an evaluation that is sampling or waiting for a server may then raise Interrupted, before any update.
         """
 
     def shorten_rows(self, max_length: int) -> None:

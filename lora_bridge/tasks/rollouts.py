@@ -1,19 +1,20 @@
 """Where and when a task samples: in the engine or on servers, in its step or one step ahead."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from lora_bridge.data.mixture import Data
 from lora_bridge.distributed import ALONE, World
 from lora_bridge.engines.base import Engine
-from lora_bridge.errors import UserError
+from lora_bridge.errors import Interrupted, UserError
 from lora_bridge.models.sites import AdapterInit
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.rollouts.server import ServerSampler
 from lora_bridge.rollouts.waiting import FirstRankJob
-from lora_bridge.sampling.protocol import Decoding, SampleFunction
+from lora_bridge.sampling.protocol import Completion, Decoding, Request, SampleFunction
 from lora_bridge.tasks.protocol import TaskContext
 from lora_bridge.tasks.servers import server_sampler
 
@@ -42,6 +43,7 @@ class Rollouts(Generic[_Result]):
         self._recipe = recipe
         self._world = context.world
         self._work_of = work_of
+        self._stop_signal: Callable[[], int] = lambda: 0
         self._server: ServerSampler | None = None
         if recipe.rollout.backend != "local":
             self._server = server_sampler(recipe, context.source, context.world)
@@ -56,6 +58,7 @@ class Rollouts(Generic[_Result]):
             self._server.connect(longest, decoding)
 
     def interrupt_on(self, stop_signal: Callable[[], int]) -> None:
+        self._stop_signal = stop_signal
         if self._server is not None:
             self._server.stop_signal = stop_signal
 
@@ -76,7 +79,7 @@ class Rollouts(Generic[_Result]):
     def run(self, work: Work[_Other]) -> _Other:
         """Runs `work` now, with the adapter as it is."""
         if self._server is None:
-            return work(self._engine.sample, self._world)
+            return work(self._sample_in_engine, self._world)
         for job in self._ahead.values():  # It needs the adapter that the servers have now.
             job.wait()
         # Every time, and not only after an update: a checkpoint may have been loaded, or the server restarted.
@@ -106,6 +109,15 @@ class Rollouts(Generic[_Result]):
         self._cancel()
         if self._server is not None:
             self._server.close()
+
+    def _sample_in_engine(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]]:
+        """Samples until a signal comes. The engine then raises one rank's Interrupted on all of them."""
+
+        def check_signal() -> None:
+            if signal_number := self._stop_signal():
+                raise Interrupted(signal_number)
+
+        return self._engine.sample(requests, replace(decoding, between_steps=check_signal))
 
     def _start_on_servers(self, work: Work[_Other]) -> FirstRankJob[_Other]:
         assert self._server is not None

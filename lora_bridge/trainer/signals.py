@@ -1,4 +1,4 @@
-"""Turns a signal into a request to stop once the step under way is whole, or is only waiting for a server."""
+"""Turns a signal into a request to stop once the step under way is whole, or has not yet begun to learn."""
 
 import os
 import signal

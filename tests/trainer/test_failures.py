@@ -17,10 +17,11 @@ import torch
 from lora_bridge.cli import main
 from lora_bridge.engines.huggingface.engine import TransformersEngine
 from lora_bridge.errors import UserError
+from lora_bridge.sampling.runner import DecodeRunner
 from lora_bridge.tasks.sft.task import SftTask
 from lora_bridge.trainer import signals
 from tests.support.ranks import ROOT
-from tests.trainer.runs import Run, assert_identical
+from tests.trainer.runs import Run, assert_identical, grpo_overrides
 
 
 def raising(error):
@@ -28,6 +29,23 @@ def raising(error):
         raise error
 
     return action
+
+
+def test_a_signal_ends_a_local_rollout_and_the_run_resumes_exactly(recipe_file, uninterrupted, tmp_path, monkeypatch):
+    settings = (*grpo_overrides(recipe_file, uninterrupted.folder / "adapter"), "train.steps=2")
+    run = Run(recipe_file, tmp_path / "stopped", *settings)
+    late_steps = []
+
+    def decode(runner, batch, real=DecodeRunner.decode):
+        if (run.folder / "metrics.jsonl").exists():
+            late_steps.append(signal.raise_signal(signal.SIGTERM))
+        return real(runner, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(DecodeRunner, "decode", decode)
+        run.train(status=143)
+    assert (len(late_steps), run.column("step"), run.checkpoints()) == (1, [1], ["step-000001"])
+    assert_identical(run.train(), Run(recipe_file, tmp_path / "whole", *settings).train())
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -130,6 +130,16 @@ def test_a_servers_answers_and_errors_and_a_signal_reach_both_ranks(folder):
 
 
 @Ranks(2)
+def test_a_signal_in_one_ranks_local_rollout_reaches_both(folder):
+    recipe = tiny_recipe(folder / "gpt_oss", folder / "signalled", rollout={"max_new_tokens": 2})
+    with closing(build_task(recipe)) as task:
+        task.start(build_engine(recipe, "transformers"))
+        task.interrupt_on(lambda: signal.SIGTERM * dist.get_rank())
+        with pytest.raises(Interrupted, match=str(int(signal.SIGTERM))):
+            task.train_step(1, 1e-2)
+
+
+@Ranks(2)
 def test_an_error_in_one_ranks_grading_reaches_both(folder):
     recipe = tiny_recipe(folder / "gpt_oss", folder / "graded", rollout={"max_new_tokens": 2})
     broken = patch("lora_bridge.tasks.grpo.grading.combine", side_effect=UserError("broken"))
