@@ -11,8 +11,8 @@ lora:
 data:
   path: generated:arithmetic
   eval_split: test
-  eval_rows: 16
-  system_prompt: Be brief.
+  eval_rows: 8
+  system_prompt: Answer with just the number.
   max_length: 128
 train:
   steps: 10
@@ -25,4 +25,4 @@ distill:
   teacher: HuggingFaceTB/SmolLM2-360M-Instruct
   answers_per_prompt: 6
 rollout:
-  max_new_tokens: 14
+  max_new_tokens: 12

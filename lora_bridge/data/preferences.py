@@ -39,6 +39,14 @@ def parse_preference(values: dict[str, Any], roles: ColumnRoles, section: DataSe
     return sides
 
 
+def _said(conversation: Conversation) -> list[tuple[Any, ...]]:
+    """Returns what counts when messages are compared. Two copies may differ in an id, or in the space around a text."""
+    return [
+        (message["role"], message["content"].strip(), message.get("reasoning_content"), message.get("tool_calls"))
+        for message in conversation.messages
+    ]
+
+
 def _starts_with_answer(conversation: Conversation) -> bool:
     return conversation.messages[0]["role"] == "assistant"
 
@@ -68,12 +76,11 @@ def _continues_prompt(values: dict[str, Any], roles: ColumnRoles, answers: list[
     Most such columns repeat what the sides hold, as UltraFeedback's do. One that is neither a repeat nor a beginning
     is left unread, so that the summary names it.
     """
-    known = {(message["role"], message["content"].strip()) for answer in answers for message in answer.messages}
+    known = [message for answer in answers for message in _said(answer)]
     continues = False
     for column in filter(None, (roles.prompt, roles.messages)):
         unread = dict(values)
-        given = column_as_turns(unread, column, "user").messages
-        repeats = [(message["role"], message["content"].strip()) in known for message in given]
+        repeats = [message in known for message in _said(column_as_turns(unread, column, "user"))]
         if all(repeats):
             cell(values, column)  # This counts it as used.
         elif holds_messages(cell(unread, column)) and not any(repeats):
@@ -88,7 +95,7 @@ def _given_prompt(
     if roles.messages:
         roles = _only(roles, roles.messages)
     prompt = build_conversation(values, roles, section, has_reward=False)
-    return _without_last_turn(prompt) if prompt.messages[-len(chosen.messages) :] == chosen.messages else prompt
+    return _without_last_turn(prompt) if _said(prompt)[-len(chosen.messages) :] == _said(chosen) else prompt
 
 
 def _without_last_turn(conversation: Conversation) -> Conversation:
@@ -109,7 +116,7 @@ def _joined(prompt: Conversation, answer: Conversation) -> Conversation:
 
 def _supervise_after_prompt(sides: list[Conversation], columns: list[str]) -> None:
     """Takes the messages that the sides share out of the loss. Each side must go on from them with an answer."""
-    chosen, rejected = (side.messages for side in sides)
+    chosen, rejected = map(_said, sides)
     most = min(len(chosen), len(rejected)) - 1
     shared = next((index for index in range(most) if chosen[index] != rejected[index]), most)
     for side, column in zip(sides, columns, strict=True):

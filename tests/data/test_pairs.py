@@ -66,6 +66,11 @@ def test_only_answers_after_the_shared_turns_are_supervised(load):
     assert learnt == [["Blue.<|im_end|>"] * 2, ["Bland.<|im_end|>"]]
 
 
+def test_a_message_is_shared_whatever_its_id(load):
+    rows = load({"chosen": [ASK | {"id": 1}, GOOD], "rejected": [ASK | {"id": 2}, BAD]})
+    assert rows.summary().endswith("0 with identical answers; unused message keys: 'id'")
+
+
 def test_plain_texts_share_their_start_as_the_prompt(load):
     rows = load({"chosen": "It is blue.", "rejected": "It is green."})
     assert marked(rows[0]) == ["It is [blue.<|im_end|>]", "It is [green.<|im_end|>]"]

@@ -23,7 +23,7 @@ def test_tp2_ep2_and_pp2_equal_one_process(task, new_run, tiny_folder):
     alone = new_run("alone", *settings).train()
     sharded = train_on_megatron(new_run("sharded", *settings, *SHARDED))
     for run in (sharded, train_on_megatron(new_run("piped", *settings, "parallel.pp=2"))):
-        print(f"largest error: {assert_close(run, alone):.1e}")
+        assert_close(run, alone)
         held_out = {name: value for name, value in alone.lines()[-1].items() if name.startswith("eval_")}
         assert {name: run.lines()[-1][name] for name in held_out} == pytest.approx(held_out, abs=1e-4)
     halves = train_on_megatron(new_run("halves", *sharded.overrides), "train.steps=2")

@@ -83,7 +83,6 @@ def test_loss_gradients_and_metrics_equal_trls_over_three_steps(tmp_path, monkey
             for name, factors in pending.items()
             for factor in "ab"
         ]
-        print(f"largest error of a gradient: {max(errors):.1e}")
         assert max(errors) < 1e-4
 
 
