@@ -118,6 +118,15 @@ def test_a_warm_start_is_the_reference_through_a_restart_and_in_eval(new_run, ti
     assert measured == pytest.approx({name: value for name, value in last.items() if name.startswith("eval_")})
 
 
+def test_only_a_side_that_passes_the_models_positions_gets_a_warning(new_run, tiny_folder, tmp_path, capsys):
+    positions = json.loads((tiny_folder / "model/config.json").read_text())["max_position_embeddings"]
+    rows = [{"prompt": "?", "chosen": "a" * size, "rejected": "b" * size} for size in (positions - 30, positions)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    run = new_run("run", "task=dpo", f"data.path={tmp_path}/rows.json", f"data.max_length={2 * positions}")
+    build_task(run.recipe())
+    assert "1 training rows pass the model's" in capsys.readouterr().out
+
+
 def test_preview_shows_both_sides(new_run, capsys):
     assert main(["preview", "--json", "--rows", "1", *new_run("run", *DPO).arguments()]) == 0
     sides = [json.loads(line)["supervised"] for line in capsys.readouterr().out.splitlines()]
