@@ -17,6 +17,9 @@ def _megatron_unsupported_reason(config: Any) -> str | None:
 
 DEEPSEEK_V3 = Family(
     model_type="deepseek_v3",
+    # Kimi K2 is this model at other sizes, under a name that transformers does not know.
+    aliases=("kimi_k2",),
+    replaces_remote_code_of=("kimi_k2",),
     trains_on_megatron=True,
     megatron_unsupported_reason=_megatron_unsupported_reason,
     vllm=ServerSupport(moe_blocks=True),

@@ -80,6 +80,9 @@ class Family:
     logit_softcap_key: str = "final_logit_softcapping"
 
     # --- The transformers model.
+    # Checkpoints of these model types get transformers' own class for this family, and never the code that they come
+    # with, which is for inference in transformers 4. `trust_remote_code` is then only for their tokenizer.
+    replaces_remote_code_of: tuple[str, ...] = ()
     # The last names of the modules that count as routers, which `all-linear` leaves out.
     router_names: tuple[str, ...] = ("router", "gate", "shared_expert_gate")
     # The rows of `gate_up_proj` alternate between gate and up. Otherwise all gate rows come first.
@@ -143,6 +146,12 @@ class Family:
     def logit_softcap(self, config: object) -> float | None:
         """Returns the bound to which the model squeezes its logits with tanh, if it has one."""
         return _value(config, self.logit_softcap_key)
+
+    def without_remote_code(self, values: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Returns a config.json's `values` for transformers' own class, or None if they are to be taken as they are."""
+        if values.get("model_type") not in self.replaces_remote_code_of:
+            return None
+        return {key: value for key, value in values.items() if key != "auto_map"} | {"model_type": self.model_type}
 
     def is_multimodal(self, config: object) -> bool:
         """Says whether the checkpoint that `config` comes from has towers, even if only its language model was loaded.

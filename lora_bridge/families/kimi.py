@@ -3,5 +3,7 @@
 from lora_bridge.families.family import Family, ServerSupport
 
 KIMI_K25 = Family(
-    model_type="kimi_k25", vllm=ServerSupport(refused={"*": "its class for this model takes no adapters"})
+    model_type="kimi_k25",
+    replaces_remote_code_of=("kimi_k25",),
+    vllm=ServerSupport(refused={"*": "its class for this model takes no adapters"}),
 )

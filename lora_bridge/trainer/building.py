@@ -22,8 +22,8 @@ from lora_bridge.engines.huggingface.loading import load_model, load_skeleton
 from lora_bridge.engines.processes import EngineName, process_device
 from lora_bridge.engines.protocol import DEFAULT_ADAPTER
 from lora_bridge.errors import UserError
-from lora_bridge.formats.files import TEMPLATE_FILE, read_template
-from lora_bridge.formats.reading import read_adapter
+from lora_bridge.formats.files import TEMPLATE_FILE, read_files, read_template
+from lora_bridge.formats.reading import decode_adapter
 from lora_bridge.models import adapted
 from lora_bridge.models.sites import AdapterInit
 from lora_bridge.ops.backends import choose_backend
@@ -91,7 +91,11 @@ def build_engine(recipe: Recipe, name: EngineName, resumed: Path | None = None) 
 
 def init_from_saved(source: str | PathLike[str], recipe: Recipe, projections: Sequence[Projection]) -> AdapterInit:
     """Starts an adapter from a saved one, with that one's targets and ranks and the recipe's dropout and backend."""
-    weights = read_adapter(source, projections)
+    stored = read_files(source)
+    weights = decode_adapter(stored, projections)
+    if stored.quantize != recipe.model.quantize:
+        trained, now = (f"model.quantize={method or 'null'}" for method in (stored.quantize, recipe.model.quantize))
+        log(f"warning: {source} was trained with {trained}. With {now} it meets other values of the experts.")
     return AdapterInit.from_weights(weights, recipe.lora.backend).with_dropout(recipe.lora.dropout)
 
 

@@ -110,6 +110,13 @@ def test_the_check_reaches_past_llama_4s_real_chunks_and_temperature_steps(fault
         TransformersEngine(tiny_model("llama4_text", attention_chunk_size=8192, floor_scale=8192), EngineSettings())
 
 
+def test_a_packed_forward_pass_that_gives_nan_is_found(monkeypatch):
+    forward = engine_module.packed_forward
+    monkeypatch.setattr(engine_module, "packed_forward", lambda *arguments: forward(*arguments) * torch.nan)
+    with pytest.warns(UserWarning, match="'packing' is off"):
+        tiny_engine("llama")
+
+
 def test_a_paged_sampler_that_loses_its_state_gives_way_to_the_models_own_cache(monkeypatch):
     monkeypatch.setattr(
         recurrent, "step", lambda inputs, states, slots: recurrent.plain_step(inputs, states * 0, slots)

@@ -1,7 +1,6 @@
 """Every model in the table of docs/models.md takes the paths that it lists, and computes what transformers does."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from lora_bridge.engines.protocol import EngineSettings, Scoring
 from lora_bridge.families import all_families
 from lora_bridge.sampling.protocol import Decoding
 from lora_bridge.sampling.sampler import LocalSampler
-from tests.engines.tiny_engines import SPEC, adapted, gradients, joined
+from tests.engines.tiny_engines import adapted, gradients, joined
 from tests.sampling.policies import STOP_TOKENS, as_samples, assert_sampled_from, flat, requests_of
 from tests.support.ranks import ROOT
 from tests.tiny_models import EVERY_FAMILY, plain_logprobs, ragged_samples, sft_loss, tiny_model, worst_error
@@ -42,9 +41,7 @@ def documented_paths():
 
 
 def build(family):
-    # Mamba reads the weight of this layer without calling it, so no adapter there gets a gradient.
-    spec = replace(SPEC, exclude=["dt_proj"]) if family == "mamba" else SPEC
-    return adapted(tiny_model(family, **CHANGES.get(family, {})), spec)
+    return adapted(tiny_model(family, **CHANGES.get(family, {})))
 
 
 def test_the_table_lists_every_family():

@@ -1,13 +1,17 @@
 """Checkpoints as they are published, whose names and layouts differ from those of the model in memory."""
 
+import json
+
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from lora_bridge import LoraSpec, export_adapter, inject, load_adapter, save_adapter
+from lora_bridge import LoraSpec, UserError, export_adapter, inject, load_adapter, save_adapter
 from lora_bridge.cli import main
+from lora_bridge.engines.huggingface.loading import load_model, load_skeleton
+from lora_bridge.engines.protocol import ModelSource
 from tests.formats.adapters import PREFIX, assert_same_logits, logits, read
 from tests.tiny_models import auto_class, randomise_b, relative_error, tiny_model
 
@@ -55,6 +59,39 @@ def test_an_export_follows_the_checkpoint_and_not_the_class_that_was_loaded(tmp_
     tensors, _ = read(tmp_path / "served")
     assert f"{PREFIX}model.language_model.layers.0.mlp.experts.base_layer.lora_A.weight" in tensors
     assert main(["verify", str(tmp_path / "served"), "--base-model", str(tmp_path / "base")]) == 0
+
+
+def add_remote_code(folder, **changes):
+    """Gives the checkpoint model code that does not import, as code for transformers 4 often does not."""
+    (folder / "old.py").write_text("from transformers.utils import a_name_that_is_gone\n")
+    values = json.loads((folder / "config.json").read_text()) | changes
+    values["auto_map"] = {"AutoConfig": "old.Config", "AutoModelForCausalLM": "old.Model"}
+    (folder / "config.json").write_text(json.dumps(values))
+
+
+@pytest.mark.parametrize(("name", "published_as"), [("deepseek_v3", "kimi_k2"), ("kimi_k25", "kimi_k25")])
+def test_kimi_loads_and_merges_without_the_code_that_it_comes_with(name, published_as, tmp_path):
+    publish(name, tmp_path / "base")
+    add_remote_code(tmp_path / "base", model_type=published_as)
+    for trusts in (False, True):  # Its tokenizer needs that trust.
+        source = ModelSource(str(tmp_path / "base"), torch.float32, trust_remote_code=trusts)
+        model = load_model(source, torch.device("cpu"))
+        assert type(load_skeleton(source)) is type(model)
+        assert relative_error(logits(model), logits(tiny_model(name))) < 1e-5
+    merged = merge(model, SPEC, tmp_path)
+    assert json.loads((merged / "config.json").read_text())["model_type"] == published_as
+    reloaded = load_model(ModelSource(str(merged), torch.float32), torch.device("cpu"))
+    assert relative_error(logits(reloaded), logits(model)) < 1e-5
+
+
+def test_a_checkpoint_that_needs_a_missing_package_gets_a_plain_error(tmp_path, monkeypatch):
+    def need_package(*_, **__):
+        raise ImportError("pip install compressed-tensors")
+
+    publish("llama", tmp_path)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", need_package)
+    with pytest.raises(UserError, match="pip install compressed-tensors"):
+        load_model(ModelSource(str(tmp_path), torch.float32), torch.device("cpu"))
 
 
 def transposed_experts(tensors):

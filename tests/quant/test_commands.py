@@ -62,6 +62,16 @@ def test_an_adapter_belongs_to_the_rounded_experts(family, method, targets, tmp_
     assert f'model.quantize: was "{method}", is now null' in capsys.readouterr().err
 
 
+def test_init_from_warns_if_the_adapter_was_trained_on_other_experts(tmp_path, capsys):
+    path = write_plain(tmp_path / "model", "qwen3_moe")
+    assert train(tmp_path, path, "model.quantize=nf4", "train.steps=1") == 0
+    for method in ("nf4", "null"):
+        capsys.readouterr()
+        more = [f"lora.init_from={tmp_path / 'run' / 'adapter'}", f"output_dir={tmp_path / f'on_{method}'}"]
+        assert train(tmp_path, path, f"model.quantize={method}", "train.steps=1", *more) == 0
+        assert ("was trained with model.quantize=nf4" in "".join(capsys.readouterr())) == (method == "null")
+
+
 @pytest.mark.slow
 def test_the_24_gb_recipe_rehearses_offline_with_every_memory_key():
     overrides = ["train.offload_activations=true", "train.expert_chunk_tokens=64", "train.batch_size=1"]

@@ -20,6 +20,7 @@ from lora_bridge.engines.huggingface.optimizer import TorchOptimizer
 from lora_bridge.engines.huggingface.packing import Pack, pack_samples
 from lora_bridge.engines.huggingface.padding import PaddedForward
 from lora_bridge.engines.huggingface.sampler_choice import paged_sampler, stock_sampler
+from lora_bridge.engines.huggingface.unreached import warning_of_unreached
 from lora_bridge.engines.logprobs import token_logprobs
 from lora_bridge.engines.optimizer import AdapterOptimizer
 from lora_bridge.engines.protocol import EngineSettings, LossItem, Scoring, samples_of
@@ -83,7 +84,11 @@ class TransformersEngine(Engine):
             return self.world.map(partial(self._sampler.sample, decoding=decoding), requests)
 
     def _run(self, batch: Batch, scoring: Scoring, optimizer: AdapterOptimizer | None) -> None:
-        with nullcontext() if optimizer is None else self._training_mode():
+        is_first_step = optimizer is not None and optimizer.num_updates == 0
+        with (
+            nullcontext() if optimizer is None else self._training_mode(),
+            warning_of_unreached(self._switch.active if is_first_step else ()),
+        ):
             for micro_batch in self._micro_batches(batch.items):
                 routes_TYK, forward = self._prepare(batch.samples(micro_batch))
                 with nullcontext() if routes_TYK is None else replayed_routes(self.model, routes_TYK):

@@ -94,7 +94,8 @@ def _require(model: PreTrainedModel, ours: Tensor, expected: Tensor, part: str, 
     # bf16 rounding can flip an expert, so there this finds only gross faults.
     is_exact = model.get_input_embeddings().weight.dtype.itemsize >= 4
     tolerance = 1e-3 if is_exact else 0.1 * (scale or float(expected.abs().mean()))
-    if (ours - expected).abs().median() > tolerance:
+    has_own_nan = (ours.isnan() & ~expected.isnan()).any()  # which would pass any comparison
+    if has_own_nan or (ours - expected).abs().median() > tolerance:
         raise UserError(f"in {type(model).__name__}, {part}")
 
 

@@ -33,8 +33,11 @@ from lora_bridge.models.huggingface.scaled_inputs import group_scaled_experts
 
 def load_config(source: ModelSource) -> PretrainedConfig:
     try:
+        stored, _ = PretrainedConfig.get_config_dict(source.path, revision=source.revision)
+        if (values := family_of(stored).without_remote_code(stored)) is not None:
+            return AutoConfig.for_model(**values | {"name_or_path": source.path})
         return AutoConfig.from_pretrained(source.path, **source.hub_options)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         raise UserError(f"Cannot read the config of model.path={source.path}: {error}") from None
 
 
@@ -54,6 +57,8 @@ def _from_config(config: PretrainedConfig, source: ModelSource, **options: torch
         return auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code, **options)
     except ValueError:
         raise UserError(f"model.path={source.path} is a {config.model_type}, not a causal language model.") from None
+    except ImportError as error:
+        raise UserError(f"The code of model.path={source.path} does not run with these packages: {error}") from None
 
 
 def parameter_counts(skeleton: PreTrainedModel) -> tuple[int, int]:
@@ -76,10 +81,10 @@ def load_model(source: ModelSource, device: torch.device) -> PreTrainedModel:
         if is_streamed(config, source):
             return _load_streamed(config, source, device)
         options = dequantizing_options(config)
-        options |= {"dtype": source.dtype, "device_map": device, **source.hub_options}
+        options |= {"config": config, "dtype": source.dtype, "device_map": device, **source.hub_options}
         options["use_kernels"] = False  # on by default in transformers 5.27, and they would skip the adapters
         model, report = auto_class(config).from_pretrained(source.path, output_loading_info=True, **options)
-    except (OSError, ValueError, SafetensorError) as error:
+    except (ImportError, OSError, ValueError, SafetensorError) as error:
         raise UserError(f"Cannot load model.path={source.path}: {error}") from None
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{source.path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")

@@ -26,6 +26,7 @@ WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
 _BLOCK = 512
 # For fewer queries than this, the CPU's kernel is several times faster in fp32 than in 16 bits.
 _FEW_QUERIES = 192
+_LARGEST_FLASH_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -142,8 +143,8 @@ def masked_attention(
             query = F.pad(query, (0, 0, 1, 0))  # keeps the causal diagonal in place
         else:
             visible = F.pad(visible, (1, 0), value=True)
-    if query.is_cuda and (visible is not None or query.dtype == torch.float32):
-        # The CUDA kernel that takes masks and fp32 does not take grouped keys.
+    if query.is_cuda and (visible is not None or query.dtype == torch.float32 or query.shape[3] > _LARGEST_FLASH_HEAD):
+        # The CUDA kernel that takes masks, fp32 and heads as large as Gemma 4's does not take grouped keys.
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     output = F.scaled_dot_product_attention(
         query,

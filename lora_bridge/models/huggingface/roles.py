@@ -44,6 +44,10 @@ class LayerRoles:
         is_skipped = leaf in _READ_BY_MAMBA_KERNEL and "Mamba" in self._parent_class(name)
         return name in self._towers or "indexer" in parents or is_skipped
 
+    def is_never_called(self, name: str) -> bool:
+        """Says whether the model is known to multiply by this layer's weight itself, with or without a kernel."""
+        return name.endswith(".dt_proj") and "Mamba" in self._parent_class(name)
+
     def _parent_class(self, name: str) -> str:
         return type(self._modules[name.rpartition(".")[0]]).__name__
 

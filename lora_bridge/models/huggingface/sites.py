@@ -1,5 +1,6 @@
 """The adaptable layers of a transformers model. Adapters attach in place, so base weights keep their names."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -92,7 +93,8 @@ def _sites_of(name: str, modules: dict[str, nn.Module], roles: LayerRoles, famil
         projection = new_projection(name, role, module.in_features, module.out_features)
         # A router that subclasses Linear returns the chosen experts, so a hook on its output would not see the logits.
         is_plain = leaf not in family.router_names or type(module) is nn.Linear
-        yield _site(projection, module.weight, partial(_attach_to_linear if is_plain else attach_to_router, module))
+        attach = partial(_attach_to_linear if is_plain else attach_to_router, module)
+        yield _site(projection, module.weight, partial(_warn_and, attach) if roles.is_never_called(name) else attach)
     elif type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # GPT-2's linear layer
         projection = new_projection(name, role, *module.weight.shape, is_transposed=True)
         yield _site(projection, module.weight, partial(_attach_to_linear, module))
@@ -146,6 +148,14 @@ def _attach_to_scaled_inputs(block: Any, key: str, adapter: Adapter) -> None:
 def _attach_to_linear(linear: nn.Module, adapter: Adapter) -> None:
     linear.adapter = adapter
     linear.register_forward_hook(_add_adapter, with_kwargs=True, prepend=True)
+
+
+def _warn_and(attach: Callable[[Adapter], None], adapter: Adapter) -> None:
+    """Attaches an adapter that cannot act. It is not refused, since saved adapters may have one."""
+    leaf = adapter.layout.projections[0].leaf
+    message = f"An adapter on {leaf} does nothing: the model reads that layer's weight, and never calls the layer."
+    warnings.warn(f"{message} Take it out of the targets.", stacklevel=1)
+    attach(adapter)
 
 
 def _add_adapter(linear: Any, args: tuple, kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
