@@ -102,6 +102,7 @@ def test_a_pairs_prompt_is_computed_once_in_each_pass(new_run):
     assert sorted(counts) == sorted(once * 2)
 
 
+@pytest.mark.slow
 def test_a_warm_start_is_the_reference_through_a_restart_and_in_eval(new_run, tiny_folder):
     settings = (*DPO, f"lora.init_from={tiny_folder}/sft/adapter", "data.eval_rows=4", "train.keep_best=true")
     whole = new_run("whole", *settings, "train.eval_every=1", "lora.dropout=0.1").train()
