@@ -60,14 +60,13 @@ def test_patience_stops_the_run_for_good_until_it_is_raised(run, third, capsys):
     assert_best_is(run, 6, run.adapter())
 
 
-@pytest.mark.parametrize("stop", [5, pytest.param(4, marks=pytest.mark.slow)])
-def test_a_run_that_a_lower_patience_ends_at_once_is_finished(stop, run, before_step):
-    """After step 5 the lower patience is used up already. After step 4 it takes the evaluation that was left out."""
-    before_step(stop, lambda: signal.raise_signal(signal.SIGTERM))
-    run.train("train.patience=3", status=143)
-    files = run.train("train.patience=1", "train.lr=1e-3").files()
-    assert run.column("step")[-1] == stop
-    assert run.train("train.patience=1", "train.lr=1e-3").files() == files
+def test_a_run_that_a_lower_patience_ends_at_once_is_finished(run, before_step):
+    before_step(5, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run.train("train.patience=3", "train.save_every=4")
+    files = run.train("train.patience=1").files()
+    assert run.column("step")[-1] == 4
+    assert run.train("train.patience=1").files() == files
 
 
 def test_a_run_that_went_on_without_its_best_stands_for_its_last_adapter(run):
