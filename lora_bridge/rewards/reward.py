@@ -47,7 +47,7 @@ Outcome = Grade | str
 def combine(outcomes: Mapping[str, Outcome], weights: Mapping[str, float]) -> Score:
     """Returns the weighted sum of the parts that apply to an answer, or their errors."""
     parts = {}
-    info = {}
+    info: dict[str, Any] = {}
     errors = []
     for name, outcome in outcomes.items():
         if isinstance(outcome, str):

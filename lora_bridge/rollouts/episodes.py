@@ -80,7 +80,7 @@ class Player:
     def __init__(self, rules: Rules, prompt: Prompt) -> None:
         self._rules = rules
         self._prompt = prompt
-        self._instance = rules.environment and rules.environment.new_instance(prompt.fields)
+        self._instance = rules.environment.new_instance(prompt.fields) if rules.environment else None
         self.transcript = Transcript(Sample(prompt.token_ids, np.zeros(len(prompt.token_ids), np.bool_)))
 
     async def take_turn(self, turn: Completion) -> NextTurn | None:

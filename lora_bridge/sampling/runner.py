@@ -88,14 +88,17 @@ class DecodeRunner:
         """
         num_rows = len(most_keys)
         tokens_B, first_B, end_B, left_B, states_B = self._state_5S[:, :num_rows]
+        pages = {window: table[:num_rows] for window, table in self._tables.items()}
+        # Unlike a key, a state changes if a step is repeated. So a sequence that has stopped gets the scratch slot. The
+        # keys that follow from that slot are wrong, and must not replace those that its next turn will need.
+        if self._cache.states:
+            has_stopped_B = left_B == 0
+            states_B = states_B.masked_fill(has_stopped_B, SCRATCH_STATE)
+            pages = {window: table.masked_fill(has_stopped_B[:, None], SCRATCH_PAGE) for window, table in pages.items()}
         tables = {
-            window: PageTable(table[:num_rows], first_B, end_B, PAGE_SIZE, window, most_keys)
-            for window, table in self._tables.items()
+            window: PageTable(table, first_B, end_B, PAGE_SIZE, window, most_keys) for window, table in pages.items()
         }
         attention = self._policy.latent.absorbed(PagedAttention(self._cache.layers, tables))
-        # Unlike a key, a state changes if a step is repeated. So a sequence that has stopped gets the scratch slot.
-        if self._cache.states:
-            states_B = states_B.masked_fill(left_B == 0, SCRATCH_STATE)
         recurrence = CachedRecurrence(self._cache.states, states_B)
         hidden_BH, routes_BYK = self._policy.forward(tokens_B, end_B - first_B - 1, attention, recurrence)
         draws_B = self._draws_TS.index_select(0, self._step_1)[0, :num_rows]

@@ -86,6 +86,8 @@ class Task(ABC, Generic[Row, Score]):
     fields_fingerprint: str | None = None
     # The adapters that the task adds to the engine in `start`, and that checkpoints hold beside the trained one.
     saved_adapters: tuple[str, ...] = ()
+    # The steps behind the adapter that `evaluate` measures. The training loop sets it.
+    steps_done = 0
 
     def __init__(self, recipe: Recipe, context: TaskContext, data: Data[Row]) -> None:
         self.recipe = recipe

@@ -219,6 +219,7 @@ class TrainingLoop:
         return metrics
 
     def _evaluate(self, when: str) -> dict[str, float]:
+        self.task.steps_done = self.step
         metrics = self.task.evaluate()
         if metrics:
             _log_if_possible(f"Held out, {when}: {describe_held_out(metrics)}")

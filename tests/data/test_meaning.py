@@ -137,7 +137,7 @@ def test_an_object_in_the_context_is_left_to_the_reward(row, context, tmp_path, 
     path = write_rows(tmp_path / "rows.jsonl", [row | {"context": context}])
     data = load_prompt_data(DataSection(path=path), tokenizer).train
     assert tokenizer.decode(data[0].token_ids) == "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
-    assert data[0].fields == {"prompt": "q", "context": context}
+    assert data[0].fields == row | {"prompt": "q", "context": context}
     assert data.summary().endswith("columns that only a reward can read: 'context'")
 
 

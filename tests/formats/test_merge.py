@@ -161,9 +161,9 @@ def test_one_shard_is_held_at_a_time(tmp_path, monkeypatch):
         save_file(tensors, *arguments)
         written.extend(map(weakref.ref, tensors.values()))
 
-    def read_if_released(checkpoint, key):
+    def read_if_released(checkpoint, *arguments):
         assert all(reference() is None for reference in written)
-        return read(checkpoint, key)
+        return read(checkpoint, *arguments)
 
     monkeypatch.setattr(merging, "save_file", save_and_watch)
     monkeypatch.setattr(merging.BaseCheckpoint, "read", read_if_released)

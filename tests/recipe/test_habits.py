@@ -42,7 +42,7 @@ def test_sources_on_the_command_line(text, expected, tmp_path):
 def test_a_files_sources_lie_beside_it_and_python_gives_the_same(tmp_path, monkeypatch):
     (tmp_path / "mine.yaml").write_text(
         f"extends: {DEMO}\ndata:\n  path:\n  - org/set\n"
-        "  - path: b.csv\n    eval_path: a.jsonl\n    columns: {{text: 007}}\n"
+        "  - path: b.csv\n    eval_path: a.jsonl\n    columns: {text: 007}\n"
     )
     monkeypatch.chdir("/")
     sources = ["org/set", {"path": tmp_path / "b.csv", "eval_path": tmp_path / "a.jsonl", "columns": {"text": "007"}}]

@@ -64,7 +64,6 @@ class GrpoTask(Task[Prompt, Graded]):
             )
             self._resources = stack.pop_all()
         self.decoding = self._grader.rules.decoding
-        self._steps_done = 0
         if grpo.environment or any(":" in name for name in grpo.reward_names):  # Built-in rewards read only the label.
             self.fields_fingerprint = self.data.train.fields_fingerprint
 
@@ -93,7 +92,6 @@ class GrpoTask(Task[Prompt, Graded]):
             report_failures([item for group in sampled for item in group], f"of step {step}")
             episodes = [self._episodes(group) for group in groups.kept]
             metrics = self.learner.learn(episodes, lr) | answer_metrics(graded, self.recipe)
-        self._steps_done = step
         metrics["flat_groups"] = fmean(map(self._is_flat, groups.kept))
         if self.recipe.grpo.resample_flat_groups:
             metrics["resampled_groups"] = len(groups.spare)
@@ -109,7 +107,7 @@ class GrpoTask(Task[Prompt, Graded]):
     def score_held_out(self, rows: Sequence[Prompt]) -> list[Graded]:
         """Grades one greedy episode of each held-out prompt."""
         greedy = replace(self._grader.rules, decoding=replace(self.decoding, temperature=0, record_routes=False))
-        grader = replace(self._grader, rules=greedy, steps_done=self._steps_done, num_steps=self.num_steps)
+        grader = replace(self._grader, rules=greedy, steps_done=self.steps_done, num_steps=self.num_steps)
         graded = [item for (item,) in self._rollouts.run(partial(grader.roll_out, list(rows), [[0]] * len(rows)))]
         report_failures(graded, "to the held-out prompts")
         return graded
