@@ -2,6 +2,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The GPU targets use the machine's own environment, and install nothing.
 PYTHON ?= python3
+# The tests use tiny models, so two processes of one thread each are faster than one of two. Each needs about 6 GB.
+TEST_PROCESSES ?= 2
+PYTEST_IN_PARALLEL := OMP_NUM_THREADS=1 $(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile
 
 .PHONY: setup demo test test-slow lint benchmark test-te-releases test-consumers test-servers test-hosts test-gguf test-nodes test-gpu gpu-report
 
@@ -15,10 +18,10 @@ demo: setup
 	$(BIN)/torchrun scripts/train_lora.py --recipe granite-moe-cpu
 
 test: setup
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST_IN_PARALLEL) -m "not slow"
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(PYTEST_IN_PARALLEL) -m slow
 
 lint: setup
 	$(BIN)/ruff check .

@@ -8,6 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 from lora_bridge.cache import cache_folder
 
 # Read on import, because many tests point LORA_BRIDGE_CACHE at a temporary folder.
@@ -18,8 +20,10 @@ def installed(name: str, pip_arguments: str, timeout: float | None = None) -> Pa
     """Returns a folder to put on `sys.path`. Other arguments, or another Python, get a folder of their own."""
     key = hashlib.sha256(f"{sys.implementation.cache_tag} {pip_arguments}".encode()).hexdigest()[:12]
     folder = CACHE / "packages" / f"{name}-{key}"
-    if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):  # Test processes that run side by side may want the same packages.
+        if folder.is_dir():
+            return folder
         with tempfile.TemporaryDirectory(dir=folder.parent) as partial:
             new = Path(partial, "new")
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
