@@ -52,16 +52,22 @@ def transformers_activations(step: Pass, train: TrainSection) -> float:
             temporary = max(temporary, mlp.before_activation)
         if mlp := layer.experts:
             rows = _expert_rows(mlp) + mlp.top_k * mlp.input  # Their outputs give the gates' gradient.
-            # In chunks, the experts keep nothing but their input, and run again in backward.
-            values += rows if chunk == 1 else hidden
-            temporary = max(temporary, chunk * (mlp.top_k * mlp.input + (0 if chunk == 1 else rows)))
+            gradient = mlp.top_k * mlp.input
+            if chunk == 1:
+                values += rows
+                temporary = max(temporary, gradient)
+            else:  # In chunks, the experts keep nothing but their input, and run again in backward.
+                values += hidden
+                temporary += chunk * (rows + gradient)
         kept.append(values)
         passing.append(temporary)
     per_token = step.num_tokens * step.value_bytes
     loss = _loss_bytes(step, step.num_supervised, step.vocabulary_size)
 
     def with_unpacking(num_bytes: float) -> float:
-        # Backward peaks at the down projection, whose weights are half the size of gate and up's.
+        if chunk < 1:
+            return num_bytes + step.unpacked_bytes
+        # With many rows, backward peaks at the down projection, whose weights are half the size of gate and up's.
         return max(num_bytes + step.unpacked_bytes / 2, step.unpacked_bytes)
 
     if not train.recompute:

@@ -130,7 +130,7 @@ def test_episodes_with_tools_under_the_real_template_one_step_ahead(served, tmp_
         lora={"init_from": str(served.adapter)},
         data={"max_length": 24, "too_long": "truncate"},
         train={"steps": 2, "batch_size": 1, "lr": 3e-2},
-        grpo={"group_size": 4},
+        grpo={"group_size": 8},
         rollout={
             "backend": served.backend,
             "url": served.url,

@@ -32,7 +32,7 @@ CHUNKS = "train.offload_activations=true train.expert_chunk_tokens=4096"
         ("gpt-oss-20b-sft", 16384, 2, True, "lora.targets=experts"),
         ("gpt-oss-20b-sft", 32768, 1, True, CHUNKS),
         ("qwen3-30b-a3b-sft", 512, 1, True, ""),
-        ("qwen3-30b-a3b-sft", 4096, 4, False, "lora.targets=attention"),
+        ("qwen3-30b-a3b-sft", 4096, 4, False, "lora.targets=attention lora.expert_rank=null"),
         ("qwen3-4b", 1024, 2, False, "task=sft"),
         ("qwen3-4b", 8192, 3, True, "task=sft"),
         ("qwen3.5-35b-a3b-sft", 2048, 2, True, ""),
