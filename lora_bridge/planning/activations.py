@@ -51,8 +51,8 @@ def transformers_activations(step: Pass, train: TrainSection) -> float:
             values += mlp.before_activation + mlp.after_activation * (1 + mlp.adapts_output)
             temporary = max(temporary, mlp.before_activation)
         if mlp := layer.experts:
-            rows = _expert_rows(mlp) + mlp.top_k * mlp.input  # Their outputs give the gates' gradient.
-            gradient = mlp.top_k * mlp.input
+            rows = _expert_rows(mlp)
+            gradient = 2 * mlp.top_k * mlp.input  # of the rows that come out, and of those that go in
             if chunk == 1:
                 values += rows
                 temporary = max(temporary, gradient)

@@ -39,14 +39,14 @@ CHUNKS = "train.offload_activations=true train.expert_chunk_tokens=4096"
     ],
 )
 def test_the_transformers_engine(name, length, micro_batch_size, recompute, others):
-    """Counts the GPU's code on meta tensors, with four layers at their real width."""
+    """Counts the GPU's code on meta tensors, with eight layers at their real width."""
     pytest.importorskip("triton")
     from tests.sampling.counting import training_memory
 
     overrides = [f"data.max_length={length}", f"train.micro_batch_size={micro_batch_size}", *others.split()]
     recipe = load_recipe(name, [*overrides, f"train.recompute={recompute}"])
     config = known_config(recipe.model.path)
-    changes = {"num_hidden_layers": 4}
+    changes = {"num_hidden_layers": 8}
     config.get_text_config().update(changes)
     estimate = Estimator(recipe, config).estimate(recipe, task_of(recipe).workload(recipe), None, 1)
     counted = training_memory(recipe, length, **changes)

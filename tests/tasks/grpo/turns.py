@@ -49,8 +49,8 @@ def teach_to_talk(folder, family):
     backend.add_special_tokens([f"<|stop{index}|>" for index in stops])
     template = trl_template(TEMPLATES[family])
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=template).save_pretrained(folder)
-    own = GenerationConfig.from_pretrained(folder).eos_token_id  # A server that is running still stops at these.
-    GenerationConfig(eos_token_id=[*stops, *(own if isinstance(own, list) else ())]).save_pretrained(folder)
+    own = GenerationConfig.from_pretrained(folder).eos_token_id  # A running server still stops at these, and at 1.
+    GenerationConfig(eos_token_id=[*stops, *([1, *own] if isinstance(own, list) else ())]).save_pretrained(folder)
     (folder / "tools.py").write_text(TOOLS)
     (folder / "game.py").write_text(ENVIRONMENT)
     return folder
