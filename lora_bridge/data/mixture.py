@@ -123,6 +123,11 @@ class Data(Generic[Item]):
     eval: Mixture[Item] | None
 
     @property
+    def longest(self) -> int:
+        """The number of tokens in the longest row, held out or not."""
+        return max(int(rows.lengths().max()) for rows in (self.train, self.eval) if rows)
+
+    @property
     def is_mixed(self) -> bool:
         """Whether there are several sources, so that metrics are also reported for each."""
         return len(self.train.splits) > 1

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lora_bridge.adapters.layout import FACTORS
 from lora_bridge.adapters.weights import AdapterWeights
-from lora_bridge.distributed import Coordinator
+from lora_bridge.coordinator import Coordinator
 from lora_bridge.engines.base import Engine
 from lora_bridge.engines.protocol import OptimizerState
 from lora_bridge.errors import UserError

@@ -54,8 +54,7 @@ class Rollouts(Generic[_Result]):
     def connect(self, data: Data[Any], decoding: Decoding) -> None:
         """Checks that the servers, if there are any, have room for the longest prompt and what follows it."""
         if self._server is not None:
-            longest = max(int(rows.lengths().max()) for rows in (data.train, data.eval) if rows)
-            self._server.connect(longest, decoding)
+            self._server.connect(data.longest, decoding)
 
     def interrupt_on(self, stop_signal: Callable[[], int]) -> None:
         self._stop_signal = stop_signal

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from lora_bridge.console import StepProgress, log
-from lora_bridge.distributed import Coordinator
+from lora_bridge.coordinator import Coordinator
 from lora_bridge.engines.base import Engine
 from lora_bridge.errors import Interrupted, UserError
 from lora_bridge.planning.out_of_memory import explain_out_of_memory

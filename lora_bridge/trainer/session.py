@@ -5,8 +5,9 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from lora_bridge.console import log
+from lora_bridge.coordinator import Coordinator
 from lora_bridge.data.store import FORMAT_VERSION as DATA_VERSION
-from lora_bridge.distributed import Coordinator, World
+from lora_bridge.distributed import World
 from lora_bridge.engines.processes import EngineName
 from lora_bridge.errors import UserError
 from lora_bridge.planning.out_of_memory import explain_out_of_memory

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import lora_bridge
 from lora_bridge import UserError, distributed
+from lora_bridge import coordinator as coordination
 from lora_bridge.trainer.session import run_training
 from tests.support.ranks import ROOT, Ranks
 from tests.trainer.interruptions import acting_before_step
@@ -75,8 +76,8 @@ def test_a_full_disk_on_the_first_rank_stops_both(run):
 @two_ranks
 def test_a_rank_that_fails_alone_gives_up_waiting_for_the_other(failing_rank):
     with (
-        mock.patch.object(distributed, "_FAILURE_TIMEOUT", timedelta(seconds=3)),
-        closing(distributed.Coordinator(distributed.World.current())) as coordinator,
+        mock.patch.object(coordination, "_FAILURE_TIMEOUT", timedelta(seconds=3)),
+        closing(coordination.Coordinator(distributed.World.current())) as coordinator,
     ):
         if dist.get_rank() == failing_rank:
             assert not coordinator.all_failed()

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lora_bridge import UserError, distributed
+from lora_bridge import UserError, coordinator
 from lora_bridge.cli import main
 from lora_bridge.distributed import World
 from lora_bridge.engines.huggingface.optimizer import TorchOptimizer
@@ -161,4 +161,4 @@ def test_a_gpu_that_is_stuck_in_a_collective_is_noticed(finishes, monkeypatch):
     stream = mock.Mock(**{"record_event.return_value.query.return_value": finishes})
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda: stream)
-    assert distributed._device_finishes(timedelta(0)) == finishes
+    assert coordinator._device_finishes(timedelta(0)) == finishes

@@ -61,12 +61,6 @@ def _from_config(config: PretrainedConfig, source: ModelSource, **options: torch
         raise UserError(f"The code of model.path={source.path} does not run with these packages: {error}") from None
 
 
-def parameter_counts(skeleton: PreTrainedModel) -> tuple[int, int]:
-    """Returns the number of parameters outside the expert stacks, and the number in them."""
-    experts = sum(parameter.numel() for parameter in skeleton.parameters() if parameter.dim() == 3)
-    return sum(parameter.numel() for parameter in skeleton.parameters()) - experts, experts
-
-
 def loaded_bytes(skeleton: PreTrainedModel, source: ModelSource) -> float:
     """Returns the size of the weights as `load_model` holds them, which counts packed experts as packed."""
     sizes = {name: parameter.numel() * source.dtype.itemsize for name, parameter in skeleton.named_parameters()}

@@ -60,8 +60,7 @@ class DistillTask(Task[PromptIds, list[_Answer]]):
         )
 
     def connect(self) -> None:
-        longest = max(int(rows.lengths().max()) for rows in (self.data.train, self.data.eval) if rows)
-        self._teacher.connect(longest + self._decoding.max_new_tokens)
+        self._teacher.connect(self.data.longest + self._decoding.max_new_tokens)
         self._rollouts.connect(self.data, self._decoding)
 
     def interrupt_on(self, stop_signal: Callable[[], int]) -> None:
