@@ -1,4 +1,4 @@
-# gpt-oss-20b's GRPO recipe with a calculator, called in the harmony format. Laid out for one 80 GB GPU; not yet run on one.
+# gpt-oss-20b's GRPO recipe with a calculator, called in harmony. Laid out for one 80 GB GPU; not yet run on one.
 extends: gpt-oss-20b
 data:
   system_prompt: 'Solve the problem. Use the calculator for arithmetic. Put the final answer in \boxed{}.'

@@ -1,4 +1,4 @@
-# Expert LoRA GRPO on gpt-oss-20b, with competition maths. Laid out for one 80 GB GPU and no server; not yet shown on one.
+# Expert LoRA GRPO on gpt-oss-20b, with competition maths. Laid out for one 80 GB GPU and no server; not yet run on one.
 # The experts stay in MXFP4: 14 GB of weights and 6 GB of adapter state, then up to 14 GB of KV cache.
 # More GPUs: torchrun --nproc-per-node N. A server: rollout.backend=vllm rollout.url=http://HOST:8000 (docs/servers.md).
 # Rank, alpha, targets, optimizer, clipping, group size and answer length follow miles' LoRA example for this model.

@@ -1,5 +1,5 @@
 # GRPO on Qwen3.5-35B-A3B's language model, with competition maths. The other settings are those of qwen3-30b-a3b.
-# Laid out for four 80 GB GPUs and a vLLM server on others (docs/grpo.md); not yet run on them.
+# Laid out for four 80 GB GPUs and a vLLM server on others (docs/servers.md); not yet run on them.
 extends: qwen3-30b-a3b
 model:
   path: Qwen/Qwen3.5-35B-A3B
