@@ -1,7 +1,7 @@
 """Loads adapters with vLLM's or SGLang's own code, and reads the updates back out of the server's LoRA buffers.
 
 This runs in a process that has the server on its path. It builds the server's real model class and uses its real LoRA
-manager. No kernel runs. docs/formats.md lists what replaces the GPU.
+manager. No kernel runs. docs/verification.md lists what replaces the GPU.
 """
 
 import re
