@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -56,7 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _find_adapter(name: str | None, recipe: Recipe) -> "TrainedAdapter | None":
-    from lora_bridge.trainer.trained_adapter import adapter_of_run, open_trained
+    from lora_bridge.run_dir.adapter_choice import adapter_of_run
+    from lora_bridge.trainer.trained_adapter import open_trained
 
     if name is not None:
         return open_trained(name)
@@ -74,10 +76,16 @@ def _with_trained_settings(arguments: argparse.Namespace, adapter: "TrainedAdapt
     trained = {key: value for key, value in adapter.settings.items() if key in (*INFERENCE_KEYS, "data.chat_template")}
     recipe = load_recipe(arguments.recipe, arguments.overrides, defaults=trained)
     settings = recipe_settings(recipe)
-    for key in INFERENCE_KEYS:
-        if key in trained and trained[key] != settings[key]:
-            log(f"warning: {key} is {settings[key]!r} here, and the adapter was trained with {trained[key]!r}.")
+    for key in ("model.path", "model.revision", *INFERENCE_KEYS):
+        recorded = adapter.settings.get(key)
+        same_folder = key == "model.path" and _real_path(str(recorded)) == _real_path(settings[key])
+        if recorded not in (None, settings[key]) and not same_folder:
+            log(f"warning: {key} is {settings[key]!r} here, and the adapter was trained with {recorded!r}.")
     return recipe
+
+
+def _real_path(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
 
 
 def _finite(metrics: dict[str, float]) -> dict[str, float | None]:

@@ -1,8 +1,9 @@
 """Turns tokenised rows back into text, and sums up their lengths, so that a user can check them before training."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -43,12 +44,9 @@ def pieces_of(sample: Sample, tokenizer: "PreTrainedTokenizerBase") -> list[Piec
 
 def first_rows(rows: Mixture[Item], count: int) -> Iterator[tuple[str, Item]]:
     """Yields `count` rows with their headings: the first of each source, in numbers as equal as the sizes allow."""
-    taken = {}
-    remaining = count
-    by_size = sorted(rows.splits, key=lambda name: len(rows.splits[name]))
-    for place, name in enumerate(by_size):
-        taken[name] = min(len(rows.splits[name]), math.ceil(remaining / (len(by_size) - place)))
-        remaining -= taken[name]
+    longest = max(map(len, rows.splits.values()))
+    in_turn = (name for index in range(longest) for name, split in rows.splits.items() if index < len(split))
+    taken = Counter(islice(in_turn, min(count, len(rows))))
     for name, split in rows.splits.items():
         for index in range(taken[name]):
             yield f"{name}, training row {index + 1}", split[index]

@@ -168,8 +168,8 @@ def adapter_folder(source: str | os.PathLike[str]) -> Path:
         if not (folder / WEIGHTS_FILE).exists():
             folder = download(source, [CONFIG_FILE, _TORCH_FILE])
     if not os.path.exists(folder / CONFIG_FILE):
-        inner = folder / "adapter"
-        hint = f" Did you mean {inner}?" if os.path.exists(inner / CONFIG_FILE) else ""
+        inner = [str(folder / name) for name in ("best", "adapter") if os.path.exists(folder / name / CONFIG_FILE)]
+        hint = f" Did you mean {' or '.join(inner)}?" if inner else ""
         if os.path.exists(folder / "config.json"):
             hint = " It is a whole model. If Trainer saved it after inject, use `lora-bridge export --lora-alpha`."
         raise UserError(f"{source} is not an adapter: it has no {CONFIG_FILE}.{hint}")

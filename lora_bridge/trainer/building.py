@@ -80,13 +80,22 @@ def build_engine(recipe: Recipe, name: EngineName, resumed: Path | None = None) 
 
     `resumed` is the folder of the checkpoint that the caller will restore, if any.
     """
-    init = _plan_default_adapter(recipe, resumed)
+    return engine_with(_plan_default_adapter(recipe, resumed), recipe, name)
+
+
+def engine_with(init: AdapterInit, recipe: Recipe, name: EngineName) -> Engine:
+    """Loads the recipe's model, and starts its default adapter from `init`."""
     engine = load_engine(recipe, name)
     engine.add_adapter(DEFAULT_ADAPTER, init)
     if any(projection.num_experts and projection.name in init.plans for projection in engine.projections):
         dtype = matmul_dtype(engine.device, model_source(recipe.model).dtype)
         log(f"Grouped GEMM for the experts' adapters: {choose_backend(init.backend, engine.device, dtype)}")
     return engine
+
+
+def projections_of(recipe: Recipe) -> list[Projection]:
+    """Returns the projections of the recipe's model, without reading its weights."""
+    return adapted.find_sites(load_skeleton(model_source(recipe.model))).projections
 
 
 def init_from_saved(source: str | PathLike[str], recipe: Recipe, projections: Sequence[Projection]) -> AdapterInit:
@@ -102,7 +111,7 @@ def init_from_saved(source: str | PathLike[str], recipe: Recipe, projections: Se
 def _plan_default_adapter(recipe: Recipe, resumed: Path | None) -> AdapterInit:
     """Plans on a model without weights, so that a bad target or adapter is refused before any download."""
     lora = recipe.lora
-    projections = adapted.find_sites(load_skeleton(model_source(recipe.model))).projections
+    projections = projections_of(recipe)
     if lora.init_from is None:
         init = AdapterInit.from_spec(recipe.lora_spec(), projections)
         if resumed and resumed.is_dir() and any(p.was_in_all_linear for p in projections):

@@ -11,10 +11,11 @@ from lora_bridge.engines.base import Engine
 from lora_bridge.engines.processes import EngineName
 from lora_bridge.errors import UserError
 from lora_bridge.formats.reading import read_adapter
+from lora_bridge.models.sites import AdapterInit
 from lora_bridge.planning.out_of_memory import explain_out_of_memory
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.tasks import task_of
-from lora_bridge.trainer.building import build_engine, build_task
+from lora_bridge.trainer.building import build_task, engine_with, init_from_saved, projections_of
 from lora_bridge.trainer.trained_adapter import TrainedAdapter
 
 
@@ -28,9 +29,9 @@ def evaluate_adapter(
         if task.data.eval is None:
             raise UserError("The recipe has no held-out data. Add data.eval_path=FILE, or data.eval_rows=N.")
         task.connect()
-        lora = recipe.lora if adapter is None else recipe.lora.model_copy(update={"init_from": str(adapter.folder)})
+        init = _starting_adapter(recipe, adapter)
         with explain_out_of_memory(recipe, backend, loading=True):
-            engine = build_engine(recipe.model_copy(update={"lora": lora}), engine_name)
+            engine = engine_with(init, recipe, engine_name)
         task.start(engine)
         for name in task.saved_adapters:
             _restore_reference(engine, name, recipe)
@@ -41,6 +42,15 @@ def evaluate_adapter(
             engine.load_weights({name: replace(f, b=torch.zeros_like(f.b)) for name, f in engine.weights().items()})
             results["base"] = task.evaluate()
     return results
+
+
+def _starting_adapter(recipe: Recipe, adapter: TrainedAdapter | None) -> AdapterInit:
+    """Returns the adapter to measure, or without one the adapter that the recipe's run would start from."""
+    projections = projections_of(recipe)
+    source = recipe.lora.init_from if adapter is None else adapter.folder
+    if source is None:
+        return AdapterInit.from_spec(recipe.lora_spec(), projections)
+    return init_from_saved(source, recipe, projections)
 
 
 def _apart_from_the_run(recipe: Recipe, scratch: str) -> Recipe:

@@ -50,10 +50,10 @@ class Schedule:
         """Returns the lines that a run prints about its length, with a warning of each setting that it defeats."""
         train = self._train
         steps_per_epoch = f"{float(self._steps_per_epoch):,.2f}".rstrip("0").rstrip(".")
-        lines = [
-            f"{self.steps:,} steps of {train.batch_size:,} rows make {self.epoch(self.steps):,.2f} epochs, "
-            f"at {steps_per_epoch} steps per epoch."
-        ]
+        rows = "1 row" if train.batch_size == 1 else f"{train.batch_size:,} rows"
+        length = f"1 step of {rows} makes" if self.steps == 1 else f"{self.steps:,} steps of {rows} make"
+        unit = "step" if steps_per_epoch == "1" else "steps"
+        lines = [f"{length} {self.epoch(self.steps):,.2f} epochs, at {steps_per_epoch} {unit} per epoch."]
         if train.epochs and self.warmup_steps > self.steps:
             lines.append(
                 f"warning: The run ends before its {self.warmup_steps:,} steps of warm-up do. "

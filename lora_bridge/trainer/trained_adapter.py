@@ -1,20 +1,20 @@
 """Finds the adapter that `chat`, `generate` or `eval` is given, and the settings under which it was trained."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lora_bridge.errors import UserError, did_you_mean
-from lora_bridge.formats.files import CONFIG_FILE, TEMPLATE_FILE, StoredAdapter, adapter_folder, read_files
+from lora_bridge.formats.files import TEMPLATE_FILE, StoredAdapter, read_files
 from lora_bridge.formats.parameter_files import warn_if_unfrozen
 from lora_bridge.recipe import Recipe, load_recipe
 from lora_bridge.recipe.keys import KEYS
 from lora_bridge.recipe.loading import recipe_from_values
+from lora_bridge.run_dir.adapter_choice import find_adapter
 from lora_bridge.run_dir.changes import recipe_settings
-from lora_bridge.run_dir.folder import ADAPTER_FOLDER, BEST_FOLDER, finished_step
-from lora_bridge.run_dir.history import CHECKPOINTS_FOLDER, Checkpoint, newest_checkpoint
+from lora_bridge.run_dir.folder import ADAPTER_FOLDER
+from lora_bridge.run_dir.history import CHECKPOINTS_FOLDER
 from lora_bridge.run_dir.saved_recipe import RECIPE_FILE
 from lora_bridge.run_dir.training_record import INFERENCE_KEYS
 
@@ -34,28 +34,9 @@ class TrainedAdapter:
     settings: dict[str, Any]
 
 
-def adapter_of_run(folder: Path) -> Path | None:
-    """Returns a run's best adapter if it keeps one, or else its last, or None if the folder holds no run's adapter."""
-    checkpoint, _ = newest_checkpoint(folder, verify=False)
-    if (folder / BEST_FOLDER / CONFIG_FILE).exists() and (checkpoint is None or _keeps_best(checkpoint)):
-        return folder / BEST_FOLDER
-    final = folder / ADAPTER_FOLDER
-    if (final / CONFIG_FILE).exists() and (checkpoint is None or checkpoint.manifest.step <= finished_step(folder)):
-        return final
-    return checkpoint.folder if checkpoint else None
-
-
-def _keeps_best(checkpoint: Checkpoint) -> bool:
-    """Returns whether the run kept best/ up to this checkpoint. If it went on without, best/ is out of date."""
-    settings = checkpoint.manifest.run.settings
-    return bool(settings.get("train.keep_best") or settings.get("train.patience"))
-
-
 def open_trained(name: str) -> TrainedAdapter:
     """Reads the adapter in a folder, in a run's folder or on the Hub."""
-    path = Path(os.path.expanduser(name))
-    may_be_run = os.path.isdir(path) and not (path / CONFIG_FILE).exists()
-    folder = (adapter_of_run(path) if may_be_run else None) or adapter_folder(name)
+    folder = find_adapter(name)
     stored = read_files(folder)
     warn_if_unfrozen(folder)
     record = stored.training or _settings_of_run_around(folder)

@@ -41,12 +41,12 @@ def test_json_has_each_learnt_span_with_its_stop_token(preview):
     rows = [json.loads(line) for line in preview("--json", "--rows", "3").splitlines()]
     stop = rows[0]["supervised"][0].removeprefix("Yo")
     assert stop.startswith("<")
-    assert [row["supervised"] for row in rows] == [[f"Yo{stop}"], [f"0{stop}"], [f"2{stop}"]]
+    assert [row["supervised"] for row in rows] == [[f"Yo{stop}"], [f"YoYo{stop}"], [f"0{stop}"]]
     assert "Hi 0" in rows[0]["text"]
     assert len(preview("--json").splitlines()) == 14
     prompt = json.loads(preview("--json", "--rows", "1", "task=grpo"))
     assert prompt["supervised"] == []
-    assert rows[1]["text"].startswith(f"{prompt['text']}0{stop}")
+    assert rows[0]["text"].startswith(f"{prompt['text']}Yo{stop}")
 
 
 def test_it_reads_without_colour_and_counts_the_rows(preview, monkeypatch):
@@ -58,6 +58,7 @@ def test_it_reads_without_colour_and_counts_the_rows(preview, monkeypatch):
     assert f"of which {supervised} are supervised" in shown
     assert sum(int(line.split()[-1]) for line in shown.splitlines() if " |" in line) == 14
     assert "7 steps of 5 rows make 2.06 epochs, at 3.4 steps per epoch." in shown
+    assert "1 step of 17 rows makes 1.00 epochs, at 1 step per" in preview("train.epochs=1", "train.batch_size=17")
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     assert "\x1b[1;32m⟦Yo<" in preview()

@@ -187,7 +187,7 @@ def test_vllm_gets_a_folder_with_a_comma_as_json(run):
     ("command", "message"),
     [
         ("verify nowhere", "no adapter folder"),
-        ("verify .", "Did you mean adapter?"),
+        ("verify other", "is a whole model"),
         ("verify adapter/adapter_config.json", "is a file"),
         ("verify adapter --format gguf", "invalid choice"),
         ("export adapter --out out", "--format"),

@@ -9,9 +9,10 @@ import peft
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lora_bridge import LoraSpec, inject, save_adapter
+from lora_bridge import LoraSpec, UserError, inject, load_adapter, save_adapter
 from lora_bridge.cli import main
 from lora_bridge.data.questions import read_questions
 from lora_bridge.run_dir.training_record import training_record
@@ -222,6 +223,34 @@ def test_eval_gives_the_runs_own_results(trained, recipe_file, tmp_path, capsys)
     assert evaluate(bare, capsys, "--adapter", str(trained.folder))["eval_loss"] == last["eval_loss"]
     assert main(["eval", *Run(recipe_file, trained.folder).arguments()]) == 2
     assert "no held-out data" in capsys.readouterr().err
+
+
+def test_eval_warns_only_of_a_base_that_is_not_the_adapters(trained, recipe_file, tmp_path, capsys):
+    (tmp_path / "link").symlink_to(recipe_file.parent / "model")
+    shutil.copytree(recipe_file.parent / "model", tmp_path / "other")
+    for name in ("link", "other"):
+        assert main(["eval", *trained.arguments(), f"model.path={tmp_path / name}"]) == 0
+        printed = capsys.readouterr().err
+        assert ("warning: model.path is" in printed) == (name == "other")
+        assert "init_from" not in printed
+
+
+def test_export_merge_and_verify_take_the_adapter_of_a_run_that_chat_takes(trained, tmp_path, capsys):
+    run = shutil.copytree(trained.folder, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    base = AutoModelForCausalLM.from_pretrained(trained.recipe().model.path)
+    randomise_b(inject(base, LoraSpec(rank=3, targets=["q_proj"])))
+    save_adapter(base, run / "best")
+    assert open_trained(str(run)).folder == run / "best"
+    for out, command in (("exported", ["export", "--format", "peft"]), ("merged", ["merge"])):
+        for name, source in (("of_run", run), ("of_best", run / "best")):
+            assert main([*command, str(source), "--out", str(tmp_path / out / name)]) == 0
+        of_run, of_best = (next((tmp_path / out / name).glob("*.safetensors")) for name in ("of_run", "of_best"))
+        torch.testing.assert_close(load_file(of_run), load_file(of_best), rtol=0, atol=0)
+    capsys.readouterr()
+    assert main(["verify", str(run)]) == 0
+    assert f"Taking the run's adapter, {run / 'best'}." in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"Did you mean .*best or .*adapter\?"):
+        load_adapter(base, run)
 
 
 @pytest.mark.slow

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 from lora_bridge.errors import UserError
+from lora_bridge.run_dir.adapter_choice import adapter_of_run
 from lora_bridge.tasks.sft.task import SftTask
 from lora_bridge.trainer import loop
-from lora_bridge.trainer.trained_adapter import adapter_of_run
 from tests.support.packages import installed, python_path
 from tests.trainer.mixtures import mixture_overrides
 from tests.trainer.runs import Run
