@@ -46,6 +46,27 @@ def even_scales(scales: Tensor, shape: Sequence[int], block: tuple[int, int]) ->
     return scales
 
 
+def dequantise(weight: Tensor, scales: Tensor, block: Sequence[int] | None) -> Tensor:
+    """Returns the fp32 values of a stored matrix or stack, which has one scale, one for each row or one for each block.
+
+    If the scales fit none of those, it raises a ValueError whose text goes after their name.
+    """
+    values = weight.float()
+    if scales.numel() == 1:
+        return values.mul_(scales.reshape(()))
+    rows, columns = (1, weight.shape[-1]) if scales.shape == (*weight.shape[:-1], 1) else block or (_BLOCK, _BLOCK)
+    grid = (math.ceil(size / step) for size, step in zip(weight.shape[-2:], (rows, columns), strict=False))
+    if weight.ndim < 2 or scales.shape != (*weight.shape[:-2], *grid):
+        raise ValueError(
+            f"has the shape {list(scales.shape)}, which does not cover {list(weight.shape)} in blocks of "
+            f"{rows} x {columns}."
+        )
+    scales = even_scales(scales, weight.shape, (rows, columns))
+    blocks = values.unflatten(-1, (scales.shape[-1], -1)).unflatten(-3, (scales.shape[-2], -1))
+    blocks.mul_(scales[..., :, None, :, None])
+    return values
+
+
 def _example(device: torch.device, dtype: torch.dtype, block: tuple[int, int] | None) -> ScaledStack:
     block = block or (_BLOCK, _BLOCK)
     generator = torch.Generator().manual_seed(0)

@@ -15,6 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tests.engines.megatron.test_loading import QUANTISED, with_dequantised_copy, write
 from tests.support.packages import installed, python_path
 from tests.support.ranks import MEGATRON, ROOT, Ranks, check_id, checks_in
 from tests.vendors.te_builds import te_source
@@ -52,6 +53,15 @@ def two_ranks(packages, tmp_path_factory):
 @pytest.mark.parametrize("check", checks_in("tests.integrations.bridge_checks"), ids=check_id)
 def test_megatron_bridge(two_ranks, check, tmp_path):
     two_ranks.run(check, tmp_path)
+
+
+@pytest.mark.parametrize("name", [*QUANTISED, "tied"])
+def test_the_megatron_engine_loads_a_checkpoint_with_this_bridge(two_ranks, name, tmp_path):
+    if name == "tied":
+        folders, layout = [write(tmp_path, "qwen3", tie_word_embeddings=True)] * 2, {"pp": 2}
+    else:
+        folders, layout = with_dequantised_copy(tmp_path, *QUANTISED[name]), {"tp": 2, "ep": 2}
+    assert two_ranks.run("tests.engines.megatron.loading_checks:differences", *folders, **layout) == [[], []]
 
 
 @pytest.mark.parametrize("check", checks_in("tests.external.verl_checks"), ids=check_id)

@@ -10,7 +10,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 from lora_bridge import UserError
 from lora_bridge.engines.huggingface.loading import load_model, load_skeleton, loaded_bytes
 from lora_bridge.engines.protocol import ModelSource
-from lora_bridge.quant.fp8 import Fp8Stack
+from lora_bridge.quant.fp8 import Fp8Stack, dequantise
 from lora_bridge.quant.nf4 import Nf4Stack
 from tests.quant.checkpoints import CPU, nearest_nf4, stock_model, write_plain
 from tests.quant.test_loading import assert_trains_and_samples_alike
@@ -79,3 +79,22 @@ def test_fp8_has_the_bytes_and_scales_of_transformers():
 def test_nf4_refuses_experts_that_are_no_whole_number_of_blocks():
     with pytest.raises(UserError, match="whole blocks of 64"):
         Nf4Stack.quantize(weights(2, 20, 24), torch.float32, CPU, 10)
+
+
+@pytest.mark.parametrize(
+    ("shape", "grid", "block"),
+    [
+        ((13, 22), (4, 3), (4, 8)),
+        ((2, 13, 22), (2, 4, 3), (4, 8)),
+        ((13, 22), (13, 1), (1, 22)),
+        ((5, 3), (1, 1), (5, 3)),
+    ],
+)
+def test_a_stored_fp8_value_is_its_code_times_its_blocks_scale(shape, grid, block):
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(shape, generator=generator).to(torch.float8_e4m3fn)
+    scales = torch.rand(grid, generator=generator)
+    each = scales[..., torch.arange(shape[-2]) // block[0], :][..., torch.arange(shape[-1]) // block[1]]
+    assert torch.equal(dequantise(weight, scales, [4, 8]), weight.float() * each)
+    with pytest.raises(ValueError, match="does not cover"):
+        dequantise(weight, torch.ones(2, 2), [4, 8])

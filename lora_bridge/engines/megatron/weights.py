@@ -4,18 +4,19 @@ Megatron-Bridge says which stored tensors make each parameter, and how. Its own 
 every expert of every layer on the host, and keeps them all until the end.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.bridge.models.conversion import quantization_utils
 from megatron.bridge.utils.common_utils import extract_expert_number_from_param
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from lora_bridge.distributed import World
+from lora_bridge.engines.huggingface.quantization import stored_quantization
 from lora_bridge.errors import UserError
+from lora_bridge.quant.fp8 import dequantise
 
 # The ends of an FP8 weight's scale's name, in DeepSeek's format and in that of compressed-tensors. Both multiply.
 _FP8_SCALE_SUFFIXES = ("_scale_inv", "_scale")
@@ -25,15 +26,19 @@ def load_weights(bridge: Any, chunks: list[nn.Module]) -> None:
     """Loads the checkpoint of `bridge`, an AutoBridge on a local folder, into this rank's chunks. It is collective."""
     converter = bridge._model_bridge
     folder = bridge.hf_pretrained.model_name_or_path
+    block = stored_quantization(bridge.hf_pretrained.config).get("weight_block_size")
     try:
         with World.current().waiting():  # Disks differ in speed, and pipeline stages in size.
             files = _whole_files(bridge.hf_pretrained.state.source)
             for task in converter.build_conversion_tasks(bridge.hf_pretrained, chunks):
                 if task.megatron_module is not None:  # Otherwise another pipeline stage has it.
-                    _load_parameter(converter, task, files)
+                    _load_parameter(converter, task, files, block)
     except (KeyError, OSError, ValueError) as error:
         raise UserError(f"Cannot load the weights in {folder}: {error}") from None
-    converter.finalize_hf_import(chunks)
+    if hasattr(converter, "finalize_hf_import"):
+        converter.finalize_hf_import(chunks)
+    else:  # Bridge 0.5, which verl and miles install.
+        converter._broadcast_shared_embeddings(chunks)
 
 
 def _whole_files(source: Any) -> dict[str, Path]:
@@ -51,17 +56,16 @@ def _whole_files(source: Any) -> dict[str, Path]:
 
 
 @torch.no_grad()
-def _load_parameter(converter: Any, task: Any, files: Mapping[str, Path]) -> None:
+def _load_parameter(converter: Any, task: Any, files: Mapping[str, Path], block: Sequence[int] | None) -> None:
     mapping = task.mapping
     parameter = task.param_weight
     is_from_stack = getattr(mapping, "is_grouped_export", False)
     expert = extract_expert_number_from_param(mapping.megatron_param) if is_from_stack else None
     stored = _StoredTensors(files, parameter.device, expert)
-    block_size = quantization_utils.fp8_weight_block_size(converter.hf_config)
 
     def prepared(name: str, tensor: Tensor) -> Tensor:
         if parameter.is_floating_point():
-            tensor = _dequantised(name, tensor, stored, block_size)
+            tensor = _dequantised(name, tensor, stored, block)
         # The mapping picks its expert from a whole stack. This view has that one expert in every place.
         return tensor if expert is None else tensor.expand(expert + 1, *tensor.shape[1:])
 
@@ -80,20 +84,20 @@ def _load_parameter(converter: Any, task: Any, files: Mapping[str, Path]) -> Non
     parameter.copy_(value)
 
 
-def _dequantised(name: str, weight: Tensor, stored: Mapping[str, Tensor], block_size: tuple[int, int] | None) -> Tensor:
+def _dequantised(name: str, weight: Tensor, stored: Mapping[str, Tensor], block: Sequence[int] | None) -> Tensor:
     """Returns the values that an FP8 weight encodes, or a plain weight as it is. It refuses any other encoding."""
     if weight.is_floating_point() and weight.itemsize > 1:
         return weight
     scale_name = next((name + suffix for suffix in _FP8_SCALE_SUFFIXES if name + suffix in stored), None)
-    if scale_name is None or not quantization_utils.is_fp8_tensor(weight):
+    if scale_name is None or weight.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
         raise ValueError(
             f"{name} is {weight.dtype}, in a quantised format that the Megatron engine cannot read. "
             "Use an unquantised, MXFP4 or FP8 checkpoint."
         )
-    scale = stored[scale_name]
-    if scale.shape == (*weight.shape[:-1], 1):  # one for each output feature
-        return weight.float().mul_(scale)
-    return quantization_utils.dequantize_fp8_scale_inv(weight, scale, block_size=block_size, name=name)
+    try:
+        return dequantise(weight, stored[scale_name], block)
+    except ValueError as error:
+        raise ValueError(f"{scale_name} {error}") from None
 
 
 class _StoredTensors(Mapping[str, Tensor]):

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(not HAS_BRIDGE, reason="needs Megatron-Bridge")
 
 MXFP4 = {"quant_method": "mxfp4"}
 FP8 = {"quant_method": "fp8", "weight_block_size": [8, 8], "activation_scheme": "dynamic"}
+QUANTISED = {"mxfp4": ("gpt_oss", MXFP4, {}), "fp8": ("qwen3_moe", FP8, {"moe_intermediate_size": 24})}
 
 
 def run(function, *args, ranks=1, **options):
@@ -58,18 +59,18 @@ def test_a_pipeline_stage_reads_only_its_own_layers(tmp_path):
     assert all(key.startswith(("model.layers.1.", "model.norm.", "lm_head.")) for key in second["read"])
 
 
-@pytest.mark.parametrize(
-    ("family", "quantisation", "sizes"),
-    [("gpt_oss", MXFP4, {}), ("qwen3_moe", FP8, {"moe_intermediate_size": 24})],
-    ids=["mxfp4", "fp8"],
-)
-def test_a_quantised_checkpoint_loads_as_transformers_dequantises_it(family, quantisation, sizes, tmp_path):
-    quantised = write(tmp_path / "quantised", family, quantisation, **sizes)
+def with_dequantised_copy(folder, family, quantisation, sizes):
+    quantised = write(folder / "quantised", family, quantisation, **sizes)
     assert any(tensor.itemsize == 1 for tensor in load_file(quantised / "model.safetensors").values())
     plain = tiny_model(family, **sizes)
     plain.load_state_dict(load_dequantised(ModelSource(str(quantised), torch.float32)).state_dict())
-    plain.save_pretrained(tmp_path / "plain")
-    assert run("differences", quantised, tmp_path / "plain", tp=2, ep=2, ranks=2) == [[], []]
+    plain.save_pretrained(folder / "plain")
+    return quantised, folder / "plain"
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_a_quantised_checkpoint_loads_as_transformers_dequantises_it(name, tmp_path):
+    assert run("differences", *with_dequantised_copy(tmp_path, *QUANTISED[name]), tp=2, ep=2, ranks=2) == [[], []]
 
 
 def test_fp8_with_a_scale_for_each_row_loads_and_without_a_scale_is_refused(tmp_path):
