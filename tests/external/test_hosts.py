@@ -15,7 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.engines.megatron.test_loading import QUANTISED, with_dequantised_copy, write
+from tests.engines.megatron.test_loading import QUANTISED, rewrite, with_dequantised_copy, write
 from tests.support.packages import installed, python_path
 from tests.support.ranks import MEGATRON, ROOT, Ranks, check_id, checks_in
 from tests.vendors.te_builds import te_source
@@ -62,6 +62,15 @@ def test_the_megatron_engine_loads_a_checkpoint_with_this_bridge(two_ranks, name
     else:
         folders, layout = with_dequantised_copy(tmp_path, *QUANTISED[name]), {"tp": 2, "ep": 2}
     assert two_ranks.run("tests.engines.megatron.loading_checks:differences", *folders, **layout) == [[], []]
+
+
+def test_the_megatron_engine_refuses_what_this_bridge_cannot_load(two_ranks, tmp_path):
+    incomplete = write(tmp_path / "incomplete", "qwen3")
+    rewrite(incomplete, lambda tensors: tensors.pop("model.norm.weight"))
+    hybrid = write(tmp_path / "hybrid", "qwen3_next")
+    for folder, message in ((incomplete, "no tensor for Megatron's decoder.final"), (hybrid, "newer megatron-core")):
+        for refusal in two_ranks.run("tests.engines.megatron.loading_checks:refusal", folder):
+            assert message in refusal
 
 
 @pytest.mark.parametrize("check", checks_in("tests.external.verl_checks"), ids=check_id)

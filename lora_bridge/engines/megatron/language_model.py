@@ -79,8 +79,13 @@ class _InMultimodalModel(nn.Module):
 
 def _check_delta_net_kernels(provider: Any) -> None:
     """Refuses Gated DeltaNet without a kernel that starts afresh at each sample of a packed micro-batch."""
-    from megatron.core.ssm.gated_delta_net.common import HAVE_FLA
-
+    try:
+        from megatron.core.ssm.gated_delta_net.common import HAVE_FLA
+    except ModuleNotFoundError:
+        raise UserError(
+            "On the Megatron engine, this model's Gated DeltaNet needs a newer megatron-core. "
+            "Run `lora-bridge install megatron`, or use engine=transformers."
+        ) from None
     if not HAVE_FLA:
         raise UserError(
             "On Megatron, this model's Gated DeltaNet needs flash-linear-attention, in a release that megatron-core "

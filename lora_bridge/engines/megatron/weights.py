@@ -30,14 +30,17 @@ def load_weights(bridge: Any, chunks: list[nn.Module]) -> None:
     try:
         with World.current().waiting():  # Disks differ in speed, and pipeline stages in size.
             files = _whole_files(bridge.hf_pretrained.state.source)
-            for task in converter.build_conversion_tasks(bridge.hf_pretrained, chunks):
-                if task.megatron_module is not None:  # Otherwise another pipeline stage has it.
-                    _load_parameter(converter, task, files, block)
+            tasks = converter.build_conversion_tasks(bridge.hf_pretrained, chunks)
+            # A task with no module is another pipeline stage's.
+            own_tasks = [task for task in tasks if task is not None and task.megatron_module is not None]
+            _require_every_parameter(chunks, own_tasks)
+            for task in own_tasks:
+                _load_parameter(converter, task, files, block)
     except (KeyError, OSError, ValueError) as error:
         raise UserError(f"Cannot load the weights in {folder}: {error}") from None
     if hasattr(converter, "finalize_hf_import"):
         converter.finalize_hf_import(chunks)
-    else:  # Bridge 0.5, which verl and miles install.
+    else:  # Bridge 0.5, which verl installs.
         converter._broadcast_shared_embeddings(chunks)
 
 
@@ -53,6 +56,17 @@ def _whole_files(source: Any) -> dict[str, Path]:
         except SafetensorError as error:
             raise ValueError(f"{path.name} is damaged ({error}). Download or copy it again.") from None
     return files
+
+
+def _require_every_parameter(chunks: list[nn.Module], tasks: list[Any]) -> None:
+    """Refuses a model that would keep an uninitialised parameter. Bridge 0.5 only logs one that it cannot find."""
+    covered = {id(task.param_weight) for task in tasks}
+    for chunk in chunks:
+        for name, parameter in chunk.named_parameters():
+            # The last stage's copy of tied embeddings comes from the first stage.
+            is_copy = name.endswith("output_layer.weight") and getattr(parameter, "shared_embedding", False)
+            if id(parameter) not in covered and not is_copy:
+                raise ValueError(f"it has no tensor for Megatron's {name}.")
 
 
 @torch.no_grad()
