@@ -39,6 +39,8 @@ class _Costs:
     num_calls: int = 0
     wall_seconds: float = 0.0
     cpu_seconds: float = 0.0
+    # Spent on calls that hung or died. Their process reported nothing, so they count in none of the other figures.
+    lost_seconds: float = 0.0
     uses_gpu: bool = False
 
 
@@ -96,6 +98,9 @@ class WorkerPool:
             self._costs.cpu_seconds += reply["cpu_seconds"]
             self._costs.uses_gpu |= reply["uses_gpu"]
             slot.has_timed_out |= reply.get("timed_out", False)
+        except WorkerError:
+            self._costs.lost_seconds += time.monotonic() - start
+            raise
         finally:
             slot.num_calls -= 1
             async with self._changed:
@@ -123,13 +128,13 @@ class WorkerPool:
         costs = self._costs
         if not size:
             return True
-        # A second copy of a reward model might not fit on the GPU.
+        # A second copy of a reward model might not fit on the GPU, and only a call that has returned tells of one.
         if not (self._slots and costs.num_calls) or costs.uses_gpu or self._start_error is not None:
             return False
         cores = _cores_of_this_rank()
         if size >= min(self._concurrency, self._num_open_calls) or len(self._starting) >= cores:
             return False
-        seconds_of_work = costs.wall_seconds / costs.num_calls * self._num_open_calls / size
+        seconds_of_work = (costs.wall_seconds + costs.lost_seconds) / costs.num_calls * self._num_open_calls / size
         # Calls that mostly wait can have more processes than there are cores.
         has_cores = size < cores or 2 * size * costs.cpu_seconds < cores * costs.wall_seconds
         return seconds_of_work > 2 * costs.start_seconds and has_cores and _has_memory_for_more(self._slots[0].worker)

@@ -8,7 +8,7 @@ import pytest
 from lora_bridge.rewards import Answer, load_reward
 
 SOURCE = """
-import asyncio, os, threading, time
+import asyncio, fcntl, os, threading, time
 from pathlib import Path
 
 running = most = 0
@@ -47,6 +47,19 @@ def meet(response):
     while response != "first" and len(list(Path().glob("*.pid"))) < 3:
         time.sleep(0.05)
     return os.getpid()
+
+def hangs_alone(response):
+    # The first call is quick. The others hang until two of them have run at the same time.
+    if response == "first":
+        time.sleep(0.002)
+    elif not Path("met").exists():
+        with open("running", "w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                time.sleep(1000)
+            except BlockingIOError:
+                Path("met").touch()
+    return 1
 """
 
 
@@ -73,6 +86,13 @@ def test_a_slow_function_gets_more_processes_up_to_the_limit():
     scores = scores_of("meet", ["first", *"x" * 30], concurrency=3)
     assert [score.error for score in scores] == [None] * 31
     assert len({score.total for score in scores}) == 3
+
+
+def test_a_quick_function_that_hangs_on_some_answers_gets_more_processes():
+    first, hung, *others = scores_of("hangs_alone", ["first", *"x" * 16], timeout_seconds=2)
+    assert first.error is None
+    assert "within 2 s" in hung.error
+    assert any(score.error is None for score in others)
 
 
 @pytest.mark.parametrize(
