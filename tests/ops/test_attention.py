@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lora_bridge.models.huggingface import paths
-from lora_bridge.models.huggingface.attention import AttentionLayer
+from lora_bridge.models.huggingface.attention import AttentionLayer, masked_attention
 from lora_bridge.models.huggingface.paths import TreeAttention
 from lora_bridge.ops import paged
 from tests.devices import DEVICES
@@ -51,6 +51,43 @@ def test_a_pack_attends_as_the_full_matrix_does(window, has_sinks, run_paths, de
     if device == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability() >= (8, 0):
         assert paths.FLASH_ATTENTION.works(torch.device("cuda", 0), dtype, 24)
         assert paths.FLASH_ATTENTION.works(torch.device("cuda", 0), torch.bfloat16, 64)
+
+
+class AsIfOnCuda(torch.Tensor):
+    """A CPU tensor that takes the branches written for CUDA."""
+
+    is_cuda = True
+    is_cpu = False
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "has_mask", "key_heads"),
+    [
+        (torch.float16, 256, False, 2),
+        (torch.float16, 512, False, 6),
+        (torch.float16, 24, True, 6),
+        (torch.float32, 24, False, 6),
+    ],
+)
+def test_cuda_gets_grouped_keys_only_where_its_flash_kernel_applies(dtype, head_size, has_mask, key_heads, monkeypatch):
+    calls = []
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def recorded(query, key, *others, **options):
+        calls.append((key.shape[1], options["enable_gqa"]))
+        return attend(query, key, *others, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", recorded)
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(1, n, 33, head_size, generator=generator).to(dtype) for n in (6, 2, 2)]
+    layer = AttentionLayer(0, head_size**-0.5, None, None)
+    causal = torch.ones(33, 33, dtype=torch.bool).tril()
+    ours = masked_attention(layer, *(x.as_subclass(AsIfOnCuda) for x in inputs), causal if has_mask else None)
+
+    query, key, value = (x.double()[:, [head * x.shape[1] // 6 for head in range(6)]] for x in inputs)
+    expected = (query @ key.mT * layer.scale).masked_fill(~causal, -torch.inf).softmax(3) @ value
+    assert calls == [(key_heads, key_heads < 6)]
+    assert relative_error(ours.as_subclass(torch.Tensor), expected) < (2e-3 if dtype == torch.float16 else 1e-5)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -12,12 +12,13 @@ from lora_bridge.sampling.protocol import Decoding, NextTurn, Request
 from lora_bridge.sampling.stock import StockSampler
 from tests.engines.tiny_engines import adapted
 from tests.sampling.policies import STOP_TOKENS, assert_same, assert_sampled_from, requests_of, sampler_of
+from tests.sampling.recording import record_in_place_of_graphs
 from tests.tiny_models import VOCABULARY, tiny_model
 
 DECODING = Decoding(9, STOP_TOKENS, record_routes=True, max_episode_tokens=80)
 
 
-def play(sampler):
+def play(sampler, decoding=DECODING):
     """Returns each turn as a request with all that came before it, and a group of one. Episodes have 1 to 3 turns."""
     turns = {}
 
@@ -37,7 +38,7 @@ def play(sampler):
 
         return replace(request, on_turn=on_turn)
 
-    sampler.sample([with_replies(request) for request in requests_of()], DECODING)
+    sampler.sample([with_replies(request) for request in requests_of()], decoding)
     assert all(len(own) == seed % 3 + 1 for seed, own in turns.items())
     assert all(len(turn.token_ids) <= 9 - 2 * i for own in turns.values() for i, (_, [turn]) in enumerate(own))
     return tuple(zip(*(turn for seed in sorted(turns) for turn in turns[seed]), strict=True))
@@ -87,6 +88,16 @@ def test_scheduling_changes_nothing(
     monkeypatch.setattr(scheduler, "_MOST_FORCED_TOKENS", most_forced)
     monkeypatch.setattr(scheduler, "_STEPS_TO_WAIT", steps_to_wait)
     assert_same(play(sampler_of(model, slots))[1], expected)
+
+
+@pytest.mark.filterwarnings("error:The fast path")
+def test_a_replayed_step_feeds_replies_to_the_model(monkeypatch):
+    """A dense model, since on a CPU the plain experts read their offsets on the host."""
+    monkeypatch.setitem(sampler_module._STEPS_AT_ONCE, "cpu", 5)
+    recordings = record_in_place_of_graphs(monkeypatch)
+    requests, groups = play(sampler_of(adapted(tiny_model("qwen3"))), replace(DECODING, record_routes=False))
+    assert_sampled_from(adapted(tiny_model("qwen3")), requests, groups, 1.0)
+    assert sum(recording.num_replays for recording in recordings) > 2 * DECODING.max_new_tokens
 
 
 def test_the_fallback_sampler_plays_the_same_turns(family, expected):
