@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         from lora_bridge.trainer.loop import describe_held_out
 
         no_training = Workload(rollout_backend=task_of(recipe).rollout_backend(recipe))
-        engine_name = choose_engine(recipe, rehearse=False, workload_of=lambda recipe: no_training)
+        engine_name = choose_engine(recipe, rehearse=False, workload_of=lambda recipe: no_training).engine
         with join_processes(engine_name, recipe.parallel.timeout):
             results = evaluate_adapter(recipe, engine_name, adapter, with_base=arguments.base)
     folder = None if adapter is None else str(adapter.folder)

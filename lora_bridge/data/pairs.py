@@ -10,7 +10,7 @@ from lora_bridge.data.columns import ColumnRoles, find_pair_columns
 from lora_bridge.data.encoder import Encoded, Rendered
 from lora_bridge.data.preferences import Sides, parse_preference
 from lora_bridge.data.row_type import RowType
-from lora_bridge.data.sample import Sample
+from lora_bridge.data.sample import Sample, num_shared_tokens
 from lora_bridge.data.splits import TOO_LONG
 from lora_bridge.data.store import Record
 from lora_bridge.data.template import Template
@@ -26,12 +26,6 @@ _CHOSEN_LENGTH = struct.Struct("<q")
 class Pair(NamedTuple):
     chosen: Sample
     rejected: Sample
-
-
-def num_shared_tokens(first: NDArray[np.integer] | list[int], second: NDArray[np.integer] | list[int]) -> int:
-    """Returns the length of the start that two sequences have in common."""
-    length = min(len(first), len(second))
-    return int(np.cumprod(np.equal(first[:length], second[:length])).sum())
 
 
 class _PairRows(RowType[Sides, Pair]):

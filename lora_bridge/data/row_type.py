@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lora_bridge.data.cells import Cells, is_filled
-from lora_bridge.data.columns import ColumnRoles, check_no_field_lost, has_usual_names, with_plain_names
+from lora_bridge.data.columns import ColumnRoles, check_no_field_lost, has_usual_names
 from lora_bridge.data.encoder import Encoded, Rendered
 from lora_bridge.data.rows import RowError, check_limits, plain_name
 from lora_bridge.data.sample import Sample
@@ -82,20 +82,20 @@ class RowType(ABC, Generic[Example, Item]):
 
     def _parse_any_shape(self, row: dict[str, Any], section: DataSection) -> tuple[ColumnRoles, Example, list[str]]:
         """Parses a row, if need be without its empty columns: a table of mixed shapes gives each row all columns."""
-        values = with_plain_names(row)
+        cells = Cells(row)
         try:
-            return self._parse_as(self.find_columns(tuple(values), section.columns), row, section)
+            return self._parse_as(self.find_columns(tuple(cells), section.columns), cells, section)
         except RowError as error:
+            cells = Cells(row)  # The failed attempt has marked some as used.
             try:
-                roles = self.find_columns(tuple(name for name in values if is_filled(values[name])), section.columns)
+                roles = self.find_columns(tuple(name for name in cells if is_filled(cells.get(name))), section.columns)
             except RowError:
                 raise error from None
-            return self._parse_as(roles, row, section)
+            return self._parse_as(roles, cells, section)
 
     def _parse_as(
-        self, roles: ColumnRoles, row: dict[str, Any], section: DataSection
+        self, roles: ColumnRoles, cells: Cells, section: DataSection
     ) -> tuple[ColumnRoles, Example, list[str]]:
-        cells = Cells(row)
         return roles, self.parse(cells, roles, section), cells.unused()
 
     def _is_header(self, cells: list[str], columns: ColumnsSection) -> bool:

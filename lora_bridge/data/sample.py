@@ -24,3 +24,10 @@ class Sample:
     @property
     def num_supervised(self) -> int:
         return int(self.supervised.sum())
+
+
+def num_shared_tokens(*sequences: NDArray[np.integer] | list[int]) -> int:
+    """Returns the length of the start that all the sequences have in common."""
+    shortest = min(map(len, sequences))
+    starts = np.stack([sequence[:shortest] for sequence in sequences])
+    return int(np.cumprod((starts == starts[0]).all(0)).sum())

@@ -2,7 +2,6 @@
 
 from lora_bridge.console import log
 from lora_bridge.distributed import launch_size
-from lora_bridge.engines.processes import EngineName
 from lora_bridge.planning.capacity import check_capacity, require_gpu
 from lora_bridge.planning.installation import prepare_megatron, require_bridge
 from lora_bridge.planning.plan import Plan, WorkloadOf
@@ -12,8 +11,8 @@ from lora_bridge.recipe.schema import Recipe
 from lora_bridge.recipe.workload import Workload
 
 
-def choose_engine(recipe: Recipe, *, rehearse: bool, workload_of: WorkloadOf = lambda recipe: Workload()) -> EngineName:
-    """Returns and logs the engine for `recipe`. It refuses one that cannot work here, before any weights download."""
+def choose_engine(recipe: Recipe, *, rehearse: bool, workload_of: WorkloadOf = lambda recipe: Workload()) -> Plan:
+    """Logs the engine for `recipe`, and returns its plan. It refuses one that cannot work here, before any download."""
     megatron = megatron_settings(recipe)
     if not rehearse:
         prepare_megatron(recipe)
@@ -26,4 +25,4 @@ def choose_engine(recipe: Recipe, *, rehearse: bool, workload_of: WorkloadOf = l
     if not rehearse:
         check_capacity(plan, megatron)
     log(f"Engine: {plan.engine} ({plan.reason}), {megatron.describe()}, {size} process{'es' * (size > 1)}.")
-    return plan.engine
+    return plan

@@ -21,7 +21,6 @@ from lora_bridge.engines.base import Engine
 from lora_bridge.engines.megatron.settings import MegatronSettings
 from lora_bridge.engines.processes import EngineName, join_processes
 from lora_bridge.planning.engine_choice import choose_engine
-from lora_bridge.planning.plan import Plan
 from lora_bridge.planning.settings import megatron_settings, model_source
 from lora_bridge.recipe.schema import Recipe
 from lora_bridge.rehearsal.miniature import miniature_config, write_miniature
@@ -46,8 +45,7 @@ def rehearse_recipe(recipe: Recipe) -> int:
     task = task_of(recipe)
     if _has_local_data(recipe):
         check_data(recipe.data, task.row_type(recipe))
-    name = choose_engine(recipe, rehearse=True, workload_of=task.workload)
-    plan = Plan(recipe, task.workload, launch_size())
+    plan = choose_engine(recipe, rehearse=True, workload_of=task.workload)
     config = plan.config
     layout = megatron_settings(recipe)
     small = miniature_config(
@@ -57,8 +55,8 @@ def rehearse_recipe(recipe: Recipe) -> int:
     log(f"Rehearsing on a random {config.model_type} of {depth} layers, in fp32 on the CPU.")
     with tempfile.TemporaryDirectory() as folder:
         write_miniature(small, Path(folder, "model"), trust_remote_code=recipe.model.trust_remote_code)
-        with join_processes(name):
-            faults = _train(_miniature_recipe(recipe, Path(folder)), name)
+        with join_processes(plan.engine):
+            faults = _train(_miniature_recipe(recipe, Path(folder)), plan.engine)
             log(f"At full size, each GPU needs {plan.memory}.")
             if plan.memory.total > _USUAL_GPU_BYTES:
                 log(f"warning: That does not fit an 80 GB GPU. {plan.advice(_USUAL_GPU_BYTES)}")

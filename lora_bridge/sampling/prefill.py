@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lora_bridge.data.sample import num_shared_tokens
 from lora_bridge.models.huggingface.attention import AttentionLayer
 from lora_bridge.models.huggingface.paths import TreeAttention
 from lora_bridge.models.huggingface.recurrence import TreeRecurrence
@@ -115,9 +116,7 @@ def _rows_and_slots(batch: list[Prefill], rows: list[np.ndarray], window: Window
 
 def _common_start(contexts: list[np.ndarray]) -> int:
     """Counts the first tokens that all share, as with a system message. Each context keeps at least its last."""
-    shortest = min(map(len, contexts))
-    starts = np.stack([context[: shortest - 1] for context in contexts])
-    return int(np.cumprod((starts == starts[0]).all(0)).sum()) if len(contexts) > 1 else 0
+    return num_shared_tokens(*(context[:-1] for context in contexts)) if len(contexts) > 1 else 0
 
 
 def _batches(prefills: list[Prefill]) -> Iterator[list[Prefill]]:

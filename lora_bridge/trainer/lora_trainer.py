@@ -60,7 +60,7 @@ class LoraTrainer:
     def __init__(self, recipe: str | PathLike[str], overrides: Mapping[str, Any] | None = None) -> None:
         # The loop brings its own data, so the recipe need name none.
         self._recipe = load_with_overrides(recipe, overrides, defaults={"data.path": "generated:mixed"})
-        engine_name = choose_engine(self._recipe, rehearse=False)
+        engine_name = choose_engine(self._recipe, rehearse=False).engine
         join_until_exit(engine_name, self._recipe.parallel.timeout)
         self.tokenizer, self._stop_token_ids = load_tokenizer(self._recipe)
         self._chat_template = load_chat_template(self._recipe)

@@ -104,4 +104,4 @@ def _check_inputs(recipe: Recipe) -> None:
 def _choose_engine(recipe: Recipe) -> "EngineName":
     from lora_bridge.planning.engine_choice import choose_engine
 
-    return choose_engine(recipe, rehearse=False, workload_of=task_of(recipe).workload)
+    return choose_engine(recipe, rehearse=False, workload_of=task_of(recipe).workload).engine

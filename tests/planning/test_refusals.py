@@ -123,7 +123,7 @@ def machine(monkeypatch):
 def test_auto_picks_an_engine_and_says_which(machine, capsys, gpu, bridge, rehearse, overrides, expected):
     machine(gpu=gpu, bridge=bridge, ranks=2)
     recipe = load_recipe("smollm2-grpo-cpu", ["engine=auto", *overrides])
-    assert engine_choice.choose_engine(recipe, rehearse=rehearse) == expected
+    assert engine_choice.choose_engine(recipe, rehearse=rehearse).engine == expected
     assert f"Engine: {expected}" in capsys.readouterr().out
 
 

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from lora_bridge.data.mixture import load_data
-from lora_bridge.data.pairs import PAIR_ROWS, Pair, num_shared_tokens
-from lora_bridge.data.sample import Sample
+from lora_bridge.data.pairs import PAIR_ROWS, Pair
+from lora_bridge.data.sample import Sample, num_shared_tokens
 from lora_bridge.engines.base import Engine
 from lora_bridge.engines.protocol import TokenScores
 from lora_bridge.recipe.schema import Recipe
